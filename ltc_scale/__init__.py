@@ -1,0 +1,1 @@
+"""A distributed trainer for multi-source domain adaptation with LtC-MSDA."""

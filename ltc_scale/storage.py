@@ -1,0 +1,60 @@
+"""Stored documents: each carries a format version and appears on disk only when whole."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel
+
+from ltc_scale.errors import UserError
+
+
+class DamagedError(UserError):
+    """A stored file is cut off, changed or missing."""
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Replace `path` so that a reader, or a crash, sees the old content or the new and nothing between."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_whole(path, json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n")
+
+
+class Document(BaseModel):
+    """A JSON file in a folder. Subclasses give `format_version` a default, the newest that they read."""
+
+    FILE: ClassVar[str]
+    KIND: ClassVar[str]
+
+    format_version: int
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / self.FILE, self.model_dump(mode="json"))
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        path = folder / cls.FILE
+        newest = cls.model_fields["format_version"].default
+        try:
+            content = json.loads(path.read_bytes())
+            if content["format_version"] > newest:
+                raise UserError(
+                    f"{path} is in {cls.KIND} format version {content['format_version']}, and this release reads up to "
+                    f"version {newest}. Upgrade ltc-scale."
+                )
+            return cls.model_validate(content)
+        except (FileNotFoundError, NotADirectoryError):
+            raise DamagedError(f"{folder} is not a {cls.KIND} folder: it has no {cls.FILE}. Check the path.") from None
+        except (ValueError, KeyError, TypeError):
+            raise DamagedError(f"{path} is damaged or is not ltc-scale's. Restore it from a copy.") from None
