@@ -1,0 +1,216 @@
+"""Finding and cleaning image files. Sharding and prediction both use this, so they see the same pixels."""
+
+import io
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from ltc_scale.errors import UserError
+
+MAX_PIXELS = 120_000_000
+MAX_ASPECT = 4
+"""A stored image's longer side is at most this many times the cap on its shorter side."""
+JPEG_QUALITY = 90
+
+# MAX_PIXELS takes the place of this warning.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+Image.init()
+# Pillow hands EPS to Ghostscript, which would run it as a program. The others it recognises but cannot decode.
+_FORMATS = [name for name in Image.ID if name not in {"EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}]
+# Photos that Pillow cannot read are candidates too, so that they are reported and not passed over.
+_IMAGE_SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in _FORMATS}
+_IMAGE_SUFFIXES |= {".heic", ".heif", ".jxl"}
+_JUNK_NAMES = {".ds_store", "thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"}
+_JPEG_FORMATS = ("JPEG", "MPO")
+
+
+class UnreadableImageError(UserError):
+    """An image that cannot be used. The message is the reason alone: the caller knows which file it gave."""
+
+
+class StoredImage(NamedTuple):
+    content: bytes
+    extension: str
+
+
+def open_image(source: str | Path | bytes, shorter_side: int | None = None) -> Image.Image:
+    """A file as upright 8-bit RGB. With `shorter_side`, a JPEG may come back reduced, though not below that."""
+    with _opened(source) as image:
+        if shorter_side:
+            image.draft(None, (shorter_side, shorter_side))
+        return clean_image(image)
+
+
+def clean_image(image: Image.Image) -> Image.Image:
+    """An upright 8-bit RGB copy, with transparency laid on white."""
+    with _as_unreadable():
+        _refuse_oversized(image)
+        return _upright_opaque(image).convert("RGB")
+
+
+def image_to_store(content: bytes, shorter_side: int) -> StoredImage:
+    """A file as a clean JPEG or PNG of capped size. One that is so already keeps its bytes."""
+    with _opened(content) as image:
+        scale = min(1, shorter_side / min(image.size), MAX_ASPECT * shorter_side / max(image.size))
+        if scale == 1 and _is_clean(image, content):
+            # Decoding proves the file whole. A JPEG at an eighth of its size still reads every byte.
+            image.draft(None, (1, 1))
+            image.load()
+            return StoredImage(content, "png" if image.format == "PNG" else "jpg")
+
+        full_size = image.size
+        image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
+        clean = _upright_opaque(image)
+        lossless = image.format not in _JPEG_FORMATS and (scale == 1 or _is_line_art(clean))
+        short, long = (max(1, round(side * scale)) for side in sorted(full_size))
+        size = (long, short) if clean.width > clean.height else (short, long)
+        return _encode(clean.resize(size, Image.Resampling.BICUBIC, reducing_gap=2), lossless)
+
+
+def find_images(folder: Path) -> Iterator[Path]:
+    """The candidate image files under a folder, in a fixed order. Links are followed, but not round a loop."""
+    yield from _walk(folder, frozenset())
+
+
+def is_junk(name: str, *, folder: bool = False) -> bool:
+    """Whether a file or folder is one that operating systems and tools leave behind."""
+    return name.lower() in _JUNK_NAMES or name.startswith("." if folder else "._")
+
+
+def is_candidate(name: str, open_file: Callable[[], IO[bytes]]) -> bool:
+    """Whether a file is named like an image, or is one under another name."""
+    if name[name.rfind(".") :].lower() in _IMAGE_SUFFIXES:
+        return True
+    try:
+        with open_file() as file, Image.open(file, formats=_FORMATS):
+            return True
+    except Exception as error:
+        return isinstance(error, Image.DecompressionBombError)
+
+
+def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in ancestors:
+        return
+    with os.scandir(folder) as listing:
+        # Pipes and devices would block a reader; a dead link stays, to be reported as unreadable.
+        children = sorted(
+            (child.name, child.is_dir())
+            for child in listing
+            if child.is_file() or child.is_dir() or (child.is_symlink() and not Path(child).exists())
+        )
+    for name, is_folder in children:
+        if is_junk(name, folder=is_folder):
+            continue
+        path = folder / name
+        if is_folder:
+            yield from _walk(path, ancestors | {real})
+        elif is_candidate(name, lambda: path.open("rb")):  # noqa: B023
+            yield path
+
+
+@contextmanager
+def _as_unreadable() -> Iterator[None]:
+    try:
+        yield
+    except (UnreadableImageError, MemoryError):
+        raise
+    except UnidentifiedImageError:
+        raise UnreadableImageError("not an image in a format that Pillow reads") from None
+    except Image.DecompressionBombError:
+        raise UnreadableImageError(f"over the limit of {MAX_PIXELS:,} pixels") from None
+    except Exception as error:  # Pillow's decoders raise almost any type on a damaged file.
+        raise UnreadableImageError(getattr(error, "strerror", None) or f"damaged: {error}") from None
+
+
+@contextmanager
+def _opened(source: str | Path | bytes) -> Iterator[Image.Image]:
+    with _as_unreadable(), io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
+        if not file.read(1):
+            raise UnreadableImageError("empty file")
+        with Image.open(file, formats=_FORMATS) as image:
+            _refuse_oversized(image)
+            yield image
+
+
+def _refuse_oversized(image: Image.Image) -> None:
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+
+
+def _is_clean(image: Image.Image, content: bytes) -> bool:
+    """Whether every decoder gives this file's pixels as they are meant, and it carries little besides them."""
+    if image.mode not in ("RGB", "L") or len(content) > 4 * image.width * image.height + 2**16:
+        return False
+    if image.format == "JPEG":
+        plain = content.endswith(b"\xff\xd9")
+    elif image.format == "PNG":
+        bit_depth = content[24]
+        plain = bit_depth == 8 and not {"transparency", "loop"} & image.info.keys() and _checksums_hold(content)
+    else:
+        return False
+    return plain and _orientation(image) == 1
+
+
+def _checksums_hold(png: bytes) -> bool:
+    """Pillow decodes a PNG with a wrong checksum or no end marker; libpng, which DALI uses, refuses it."""
+    try:
+        Image.open(io.BytesIO(png), formats=["PNG"]).verify()
+    except (SyntaxError, OSError):
+        return False
+    return png.endswith(b"IEND\xaeB`\x82")
+
+
+def _orientation(image: Image.Image) -> int:
+    return image.getexif().get(ExifTags.Base.Orientation, 1)
+
+
+def _upright_opaque(image: Image.Image) -> Image.Image:
+    """As RGB, or as L if it is grey, which is a third of the work to resize and store."""
+    image.load()
+    if _orientation(image) != 1:
+        image = ImageOps.exif_transpose(image)
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _eight_bit(image)
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if not image.has_transparency_data:
+        return image if image.mode == mode else image.convert(mode)
+    layer = image.convert("RGBA")
+    ground = Image.new("RGB", image.size, "white")
+    ground.paste(layer, mask=layer)
+    return ground.convert(mode)
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Integers run from 0 to 65,535 and floats from 0 to 1; values beyond that widen the range."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+    low, high = min(0, values.min()), max(1 if image.mode == "F" else 65535, values.max())
+    grey = np.rint((values - low) * (255 / (high - low))).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def _is_line_art(image: Image.Image) -> bool:
+    """Whether a handful of flat colours cover most of the image."""
+    side = 64
+    colours = image.resize((side, side), Image.Resampling.NEAREST).getcolors(side * side) or []
+    return sum(sorted(count for count, _ in colours)[-8:]) > 0.7 * side * side
+
+
+def _encode(image: Image.Image, lossless: bool) -> StoredImage:
+    image.info = {}  # Or Pillow would copy the source's profile and comments.
+    buffer = io.BytesIO()
+    if lossless:
+        image.save(buffer, "PNG", compress_level=3)
+    else:
+        image.save(buffer, "JPEG", quality=JPEG_QUALITY)
+    return StoredImage(buffer.getvalue(), "png" if lossless else "jpg")

@@ -1,0 +1,144 @@
+"""What a source holds, before any image is read: files by domain and split, with their class names."""
+
+import hashlib
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ltc_scale.data.manifest import UNLABELLED
+from ltc_scale.data.sharding.files import ImageFile
+from ltc_scale.errors import UserError, suggest
+
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["test", "testing"], "test"),
+    **dict.fromkeys(["val", "valid", "validation"], "val"),
+}
+
+
+class Entry(NamedTuple):
+    file: ImageFile
+    class_name: str | None
+
+
+class Sample(NamedTuple):
+    file: ImageFile
+    label: int
+
+
+class Plan(NamedTuple):
+    classes: list[str]
+    samples: dict[tuple[str, str], list[Sample]]
+    """By domain and split, in the order of the tars."""
+
+
+@dataclass
+class Catalogue:
+    entries: dict[str, dict[str, list[Entry]]] = field(default_factory=dict)
+    """By domain, then by 'train', 'val' or 'test'."""
+    class_order: list[str] = field(default_factory=list)
+    """Classes whose order the source fixes. Any others follow, sorted by name."""
+    notes: list[str] = field(default_factory=list)
+    """What the user should know about how the source was read."""
+
+    def add(self, domain: str, split: str, file: ImageFile, class_name: str | None) -> None:
+        self.entries.setdefault(domain, {}).setdefault(split, []).append(Entry(file, class_name))
+
+    def drop_labels(self, domains: Collection[str]) -> None:
+        for domain in domains:
+            if domain not in self.entries:
+                raise UserError(f"--unlabelled names no domain: '{domain}'. {suggest(domain, sorted(self.entries))}")
+            for entries in self.entries[domain].values():
+                entries[:] = [Entry(entry.file, None) for entry in entries]
+
+    def plan(self) -> Plan:
+        """Number the classes and shuffle each split."""
+        splits = {domain: self._train_and_test(domain) for domain in sorted(self.entries)}
+        spellings = {
+            domain: {entry.class_name for entries in by_split.values() for entry in entries if entry.class_name}
+            for domain, by_split in splits.items()
+        }
+        _refuse_unrelated_domains(spellings)
+        classes = self._classes(spellings)
+        numbers = {name_key(name): number for number, name in enumerate(classes)}
+        labels: dict[str | None, int] = {
+            name: numbers[name_key(name)] for names in spellings.values() for name in names
+        }
+        samples = {
+            (printable(domain), split): sorted(
+                (Sample(file, labels.get(name, UNLABELLED)) for file, name in entries), key=_shuffled
+            )
+            for domain, by_split in splits.items()
+            for split, entries in by_split.items()
+        }
+        return Plan([printable(name) for name in classes], samples)
+
+    def _train_and_test(self, domain: str) -> dict[str, list[Entry]]:
+        splits = self.entries[domain]
+        if "train" not in splits:
+            raise UserError(
+                f"Domain '{domain}' has only {' and '.join(splits)} images. Give it train images too, "
+                "or take the split's name away so that these are used for training."
+            )
+        if "val" in splits:
+            use = "are left out, as it has test images" if "test" in splits else "are its test split"
+            self.notes.append(f"{domain}: its {len(splits['val']):,} validation images {use}.")
+        test = splits.get("test") or splits.get("val")
+        return {"train": splits["train"], "test": test} if test else {"train": splits["train"]}
+
+    def _classes(self, spellings: dict[str, set[str]]) -> list[str]:
+        """Each class under the spelling that most domains use."""
+        votes: dict[str, Counter[str]] = defaultdict(Counter)
+        for names in spellings.values():
+            for name in sorted(names):
+                votes[name_key(name)][name] += 1
+        fixed = [key for key in map(name_key, self.class_order) if key in votes]
+        keys = dict.fromkeys([*fixed, *sorted(votes, key=_natural)])
+        if merged := [" = ".join(votes[key]) for key in keys if len(votes[key]) > 1]:
+            self.notes.append(f"Spellings taken as one class: {some(merged)}.")
+        return [votes[key].most_common(1)[0][0] for key in keys]
+
+
+def name_key(name: str) -> str:
+    """Equal for names that differ only in case, Unicode form, or space against underscore."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
+
+
+def printable(name: str) -> str:
+    """File names need not be valid Unicode; JSON and terminals need it."""
+    return unicodedata.normalize("NFC", name).encode(errors="backslashreplace").decode()
+
+
+def some(names: Collection[str], limit: int = 8) -> str:
+    shown = ", ".join(list(names)[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def _natural(key: str) -> tuple[list[str | int], str]:
+    return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"(\d+)", key))], key
+
+
+def _shuffled(sample: Sample) -> tuple[bytes, str]:
+    """Blind to labels and folders, so that relabelling a target leaves the order, and so the training, unchanged."""
+    base_name = printable(sample.file.path.rpartition("/")[2])
+    return hashlib.blake2b(base_name.encode(), digest_size=8).digest(), sample.file.path
+
+
+def _refuse_unrelated_domains(spellings: dict[str, set[str]]) -> None:
+    keys = {domain: set(map(name_key, names)) for domain, names in spellings.items() if names}
+    if not keys:
+        raise UserError(
+            f"No image in {some(spellings)} has a class. These were read as domains: give the folder that holds "
+            "DOMAIN/CLASS/IMAGE, or a CSV with the columns path, domain and label."
+        )
+    domains_with = Counter(key for names in keys.values() for key in names)
+    alone = [domain for domain, names in keys.items() if all(domains_with[key] == 1 for key in names)]
+    if alone and len(keys) > 1:
+        found = "; ".join(f"'{domain}' has {some(sorted(spellings[domain]), 4)}" for domain in alone)
+        raise UserError(
+            f"A domain shares no class with any other: {found}. Name the classes alike in every domain, "
+            "or, if these names are not classes, add --unlabelled DOMAIN."
+        )

@@ -1,0 +1,91 @@
+"""The output folder: whose it is, and the journal from which an interrupted run goes on."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import ClassVar
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
+
+from ltc_scale.data.images import is_junk
+from ltc_scale.data.manifest import Manifest, StoredFile
+from ltc_scale.errors import UserError
+from ltc_scale.storage import Document
+
+_LOCK = ".ltc-scale-shard.lock"
+_SPLIT_FILE = re.compile(r"\.?\d{2,}-[\w-]*-(train|test)(-\d{5,}\.tar|\.npy)(\.partial)?")
+
+
+class FinishedTar(BaseModel):
+    file: StoredFile
+    stop: int
+    """How many of the split's samples, readable or not, lie in this tar and those before it."""
+    source_digest: str
+    unreadable: list[tuple[str, str]]
+    """Path and reason."""
+
+
+class Journal(Document):
+    FILE: ClassVar[str] = "journal.json"
+    KIND: ClassVar[str] = "shard journal"
+
+    format_version: int = 1
+    tars: dict[str, list[FinishedTar]] = {}  # noqa: RUF012
+    """By the stem of each split's file names."""
+
+
+def refuse_foreign(out: Path) -> None:
+    """The lock file is the first thing written, so it marks a folder as ours."""
+    if not out.exists() or (out / _LOCK).exists():
+        return
+    if not out.is_dir():
+        raise UserError(f"{out} is a file. Give a new or empty folder for the shards.")
+    if (out / Journal.FILE).exists() and (out / Manifest.FILE).exists():
+        Manifest.load(out)  # A copy that left hidden files behind.
+    elif any(not is_junk(child.name) and child.name != "lost+found" for child in out.iterdir()):
+        raise UserError(f"{out} holds files that `ltc-scale shard` did not make. Give a new or empty folder.")
+
+
+@contextmanager
+def claimed(out: Path) -> Iterator[None]:
+    """Make `out` ours, and keep any other run from writing there."""
+    refuse_foreign(out)
+    out.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(out / _LOCK, blocking=False)
+    try:
+        lock.acquire(timeout=2, blocking=True)  # The workers of a killed run take a moment to let go.
+    except Timeout:
+        raise UserError(
+            f"Another `ltc-scale shard` is writing to {out}. Wait for it, or give another folder."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+        (out / _LOCK).touch()
+
+
+def split_stem(domain_number: int, domain: str, split: str) -> str:
+    """Safe in any file system and shell. The number keeps apart domains whose names reduce to the same."""
+    return f"{domain_number:02d}-{re.sub(r'[^A-Za-z0-9_-]', '_', domain)[:40]}-{split}"
+
+
+def describe(path: Path) -> StoredFile:
+    with path.open("rb") as file:
+        return StoredFile(path=path.name, sha256=hashlib.file_digest(file, "sha256").hexdigest(), bytes=file.tell())
+
+
+def is_intact(out: Path, file: StoredFile) -> bool:
+    return (out / file.path).is_file() and describe(out / file.path) == file
+
+
+def remove_leftovers(out: Path, manifest: Manifest) -> None:
+    """Delete the tars and indexes that an interrupted run wrote for a source that has changed since."""
+    splits = [split for by_name in manifest.splits.values() for split in by_name.values()]
+    wanted = {file.path for split in splits for file in (split.index, *split.shards)}
+    for path in out.iterdir():
+        if _SPLIT_FILE.fullmatch(path.name) and path.name not in wanted:
+            path.unlink()

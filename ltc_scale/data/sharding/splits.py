@@ -1,0 +1,115 @@
+"""Writing one split's tars and index, from the start or from where an earlier run stopped."""
+
+import hashlib
+import io
+import os
+import tarfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from ltc_scale.data.manifest import INDEX_FIELDS, UNLABELLED, Split, StoredFile
+from ltc_scale.data.sharding.catalogue import Sample, printable
+from ltc_scale.data.sharding.output import FinishedTar, describe, is_intact
+from ltc_scale.data.sharding.records import END_OF_TAR, IMAGE_OFFSET, Record, Refusal, make_record, read_stamp
+from ltc_scale.data.sharding.workers import Workers
+from ltc_scale.storage import write_whole
+
+TAR_BYTES = 64_000_000
+TAR_IMAGES = 2000
+
+
+class SplitWriter:
+    def __init__(self, out: Path, stem: str, samples: list[Sample], shorter_side: int, workers: Workers) -> None:
+        self.out, self.stem, self.samples, self.shorter_side, self.workers = out, stem, samples, shorter_side, workers
+        self.tars: list[FinishedTar] = []
+        self.rows: list[np.ndarray] = []
+
+    @property
+    def done(self) -> int:
+        return self.tars[-1].stop if self.tars else 0
+
+    def unchanged(self, earlier: list[FinishedTar]) -> Iterator[FinishedTar]:
+        """The leading tars of an earlier run that these samples and settings would give again."""
+        stamps = self.workers.map(read_stamp, self.samples)
+        start = 0
+        for tar in earlier:
+            if self._source_digest(islice(stamps, tar.stop - start)) != tar.source_digest:
+                return
+            start = tar.stop
+            yield tar
+
+    def adopt(self, tars: Iterable[FinishedTar], advance: Callable[[int], object]) -> None:
+        """Take over tars that are on disk already, up to the first damaged one."""
+        for tar in tars:
+            if not is_intact(self.out, tar.file):
+                return
+            advance(tar.stop - self.done)
+            self.rows.append(self._rows_of(tar))
+            self.tars.append(tar)
+
+    def write(self, advance: Callable[[int], object]) -> Iterator[None]:
+        """Write the remaining tars, yielding after each so that the caller can note it."""
+        jobs = islice(enumerate(self.samples), self.done, None)
+        results = self.workers.map(partial(make_record, shorter_side=self.shorter_side), jobs)
+        while self.done < len(self.samples):
+            self._write_tar(results, advance)
+            yield
+
+    def finish(self) -> tuple[Split, np.ndarray]:
+        """Write the index. Returns the split's part of the manifest, and its labels."""
+        index = np.concatenate(self.rows)
+        buffer = io.BytesIO()
+        np.save(buffer, index, allow_pickle=False)
+        path = self.out / f"{self.stem}.npy"
+        if not path.exists() or path.read_bytes() != buffer.getvalue():
+            write_whole(path, buffer.getvalue())
+        shards = [tar.file for tar, rows in zip(self.tars, self.rows, strict=True) if len(rows)]
+        labelled = int((index["label"] != UNLABELLED).sum())
+        return Split(images=len(index), labelled=labelled, index=describe(path), shards=shards), index["label"]
+
+    def _write_tar(self, results: Iterator[Record | Refusal], advance: Callable[[int], object]) -> None:
+        path = self.out / f"{self.stem}-{len(self.tars):05d}.tar"
+        unfinished = path.with_name(f".{path.name}.partial")
+        rows, stamps, unreadable = [], [], []
+        checksum = hashlib.sha256()
+        with unfinished.open("wb") as file:
+            for position, result in enumerate(results, self.done):
+                sample = self.samples[position]
+                stamps.append(result.stamp)
+                advance(1)
+                if isinstance(result, Refusal):
+                    unreadable.append((printable(sample.file.path), printable(result.reason)))
+                    continue
+                offset = file.tell() + IMAGE_OFFSET
+                rows.append((len(self.tars), offset, result.image_size, sample.label, result.image_crc32))
+                file.write(result.blocks)
+                checksum.update(result.blocks)
+                if len(rows) == TAR_IMAGES or file.tell() >= TAR_BYTES:
+                    break
+            file.write(END_OF_TAR)
+            checksum.update(END_OF_TAR)
+            file.flush()
+            os.fsync(file.fileno())
+            stored = StoredFile(path=path.name, bytes=file.tell(), sha256=checksum.hexdigest())
+        unfinished.replace(path)
+        stop, digest = self.done + len(stamps), self._source_digest(stamps)
+        self.rows.append(np.array(rows, INDEX_FIELDS))
+        self.tars.append(FinishedTar(file=stored, stop=stop, source_digest=digest, unreadable=unreadable))
+
+    def _rows_of(self, tar: FinishedTar) -> np.ndarray:
+        rows = []
+        with (self.out / tar.file.path).open("rb") as file, tarfile.open(fileobj=file) as archive:
+            for member in archive.getmembers():
+                key, extension = member.name.split(".")
+                if extension in ("jpg", "png"):
+                    crc32 = zlib.crc32(os.pread(file.fileno(), member.size, member.offset_data))
+                    rows.append((len(self.tars), member.offset_data, member.size, self.samples[int(key)].label, crc32))
+        return np.array(rows, INDEX_FIELDS)
+
+    def _source_digest(self, stamps: Iterable[bytes]) -> str:
+        return hashlib.sha256(b"%d %d" % (self.shorter_side, len(self.samples)) + b"".join(stamps)).hexdigest()
