@@ -4,10 +4,10 @@ import io
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -18,6 +18,7 @@ MAX_PIXELS = 120_000_000
 MAX_ASPECT = 4
 """A stored image's longer side is at most this many times the cap on its shorter side."""
 JPEG_QUALITY = 90
+MAX_FOLDER_DEPTH = 32
 
 # MAX_PIXELS takes the place of this warning.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -26,8 +27,8 @@ Image.init()
 # Pillow hands EPS to Ghostscript, which would run it as a program. The others it recognises but cannot decode.
 _FORMATS = [name for name in Image.ID if name not in {"EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}]
 # Photos that Pillow cannot read are candidates too, so that they are reported and not passed over.
-_IMAGE_SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in _FORMATS}
-_IMAGE_SUFFIXES |= {".heic", ".heif", ".jxl"}
+IMAGE_SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in _FORMATS}
+IMAGE_SUFFIXES |= {".heic", ".heif", ".jxl"}
 _JUNK_NAMES = {".ds_store", "thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"}
 _JPEG_FORMATS = ("JPEG", "MPO")
 
@@ -80,17 +81,36 @@ def find_images(folder: Path) -> Iterator[Path]:
     yield from _walk(folder, frozenset())
 
 
+def list_folder(folder: Path) -> list[tuple[str, bool]]:
+    """Sorted names, each with whether it is a folder, and no junk."""
+    try:
+        with os.scandir(folder) as listing:
+            # Pipes and devices would block a reader; a dead link stays, to be reported as unreadable.
+            children = [
+                (child.name, Path(child).is_dir() if child.is_symlink() else child.is_dir())
+                for child in listing
+                if (child.is_symlink() and not Path(child).exists()) or child.is_file() or child.is_dir()
+            ]
+    except OSError as error:
+        raise UserError(f"Cannot list {folder}: {error.strerror}. Check the path and its permissions.") from None
+    return sorted((name, is_folder) for name, is_folder in children if not is_junk(name, folder=is_folder))
+
+
 def is_junk(name: str, *, folder: bool = False) -> bool:
     """Whether a file or folder is one that operating systems and tools leave behind."""
     return name.lower() in _JUNK_NAMES or name.startswith("." if folder else "._")
 
 
-def is_candidate(name: str, open_file: Callable[[], IO[bytes]]) -> bool:
+def has_image_suffix(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
+
+
+def _is_candidate(path: Path) -> bool:
     """Whether a file is named like an image, or is one under another name."""
-    if name[name.rfind(".") :].lower() in _IMAGE_SUFFIXES:
+    if has_image_suffix(path.name):
         return True
     try:
-        with open_file() as file, Image.open(file, formats=_FORMATS):
+        with Image.open(path, formats=_FORMATS):
             return True
     except Exception as error:
         return isinstance(error, Image.DecompressionBombError)
@@ -100,20 +120,13 @@ def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
     real = folder.resolve()
     if real in ancestors:
         return
-    with os.scandir(folder) as listing:
-        # Pipes and devices would block a reader; a dead link stays, to be reported as unreadable.
-        children = sorted(
-            (child.name, child.is_dir())
-            for child in listing
-            if child.is_file() or child.is_dir() or (child.is_symlink() and not Path(child).exists())
-        )
-    for name, is_folder in children:
-        if is_junk(name, folder=is_folder):
-            continue
+    if len(ancestors) > MAX_FOLDER_DEPTH:
+        raise UserError(f"{folder} is nested more than {MAX_FOLDER_DEPTH} folders deep. Move its images higher up.")
+    for name, is_folder in list_folder(folder):
         path = folder / name
         if is_folder:
             yield from _walk(path, ancestors | {real})
-        elif is_candidate(name, lambda: path.open("rb")):  # noqa: B023
+        elif _is_candidate(path):
             yield path
 
 

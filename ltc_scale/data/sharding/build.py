@@ -1,30 +1,113 @@
 """From a source to a finished shard folder."""
 
+from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
 
-from ltc_scale.data.images import find_images
 from ltc_scale.data.manifest import Manifest
-from ltc_scale.data.sharding.catalogue import Catalogue
-from ltc_scale.data.sharding.files import DiskFile
-from ltc_scale.data.sharding.folders import add_folders
-from ltc_scale.data.sharding.output import Journal, claimed, split_stem
+from ltc_scale.data.sharding.catalogue import Catalogue, Plan
+from ltc_scale.data.sharding.defaults import MAX_UNREADABLE_PERCENT, SHORTER_SIDE
+from ltc_scale.data.sharding.output import Journal, claimed, refuse_foreign, remove_leftovers, split_stem
+from ltc_scale.data.sharding.progress import Progress
+from ltc_scale.data.sharding.sources import read_source
 from ltc_scale.data.sharding.splits import SplitWriter
+from ltc_scale.data.sharding.summary import summarise
+from ltc_scale.data.sharding.unreadable import account_for_unreadable
 from ltc_scale.data.sharding.workers import Workers
+from ltc_scale.errors import UserError
+
+MAX_WORKERS = 1024
 
 
-def build_shards(source: str | Path, out: Path, *, shorter_side: int = 320) -> Manifest:
-    root, catalogue, journal = Path(source), Catalogue(), Journal()
-    add_folders(catalogue, (DiskFile(root, str(path.relative_to(root))) for path in find_images(root)))
-    plan = catalogue.plan()
-    domains = sorted(catalogue.entries)
-    manifest = Manifest(classes=plan.classes, domains=domains, splits={}, shorter_side=shorter_side)
-    with claimed(out), closing(Workers(None)) as workers:
-        for (domain, split), samples in plan.samples.items():
-            writer = SplitWriter(out, split_stem(domains.index(domain), domain, split), samples, shorter_side, workers)
-            journal.tars[writer.stem] = writer.tars
-            for _ in writer.write(lambda count: None):
-                journal.save(out)
-            manifest.splits.setdefault(domain, {})[split] = writer.finish()[0]
-        manifest.save(out)
+def build_shards(
+    source: str | Path | Catalogue,
+    out: str | Path,
+    *,
+    at_hand: Path | None = None,
+    unlabelled: Collection[str] = (),
+    shorter_side: int = SHORTER_SIDE,
+    max_unreadable_percent: float = MAX_UNREADABLE_PERCENT,
+    workers: int | None = None,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> Manifest:
+    """Do what `ltc-scale shard SOURCE OUT` does; `at_hand` is its `--from`. Only a `str` can name a recipe.
+
+    Images made by a program need not touch the disk. Give each a file name of its own, which decides its place in the
+    shuffle, and a class name or None:
+
+        catalogue = Catalogue()
+        catalogue.add("sketch", "train", MemoryFile(png_bytes, "0001.png"), "cat")
+        ...
+        build_shards(catalogue, out, quiet=True)
+    """
+    _check_options(shorter_side, max_unreadable_percent, workers)
+    out, progress = Path(out), Progress(quiet)
+    try:
+        refuse_foreign(out)
+        catalogue = source if isinstance(source, Catalogue) else read_source(source, at_hand, out, overwrite, progress)
+        plan = catalogue.plan(unlabelled)
+        manifest = Manifest(classes=plan.classes, domains=plan.domains, splits={}, shorter_side=shorter_side)
+        with claimed(out), closing(Workers(workers)) as pool:
+            writers = {
+                key: SplitWriter(out, split_stem(plan.domains.index(key[0]), *key), samples, shorter_side, pool)
+                for key, samples in plan.samples.items()
+            }
+            _take_over_earlier_run(out, plan, writers.values(), overwrite, progress)
+            _write_remaining(out, writers.values(), progress)
+            unreadable = account_for_unreadable(out, writers, max_unreadable_percent)
+            for (domain, split), writer in writers.items():
+                manifest.splits.setdefault(domain, {})[split] = writer.finish()
+            remove_leftovers(out, manifest)
+            manifest.save(out)
+    except OSError as error:
+        raise UserError(
+            f"{error.filename or out}: {error.strerror or error}. Put that right and run the same command: "
+            "it goes on from where it stopped."
+        ) from None
+    if not quiet:
+        print(summarise(out, manifest, [*plan.notes, *unreadable]))
     return manifest
+
+
+def _check_options(shorter_side: int, max_unreadable_percent: float, workers: int | None) -> None:
+    if shorter_side < 1:
+        raise UserError(f"--shorter-side is {shorter_side}. Give a positive number of pixels.")
+    if not 0 <= max_unreadable_percent <= 100:
+        raise UserError(f"--max-unreadable is {max_unreadable_percent:g}. Give a percentage from 0 to 100.")
+    if workers is not None and not 1 <= workers <= MAX_WORKERS:
+        raise UserError(f"--workers is {workers}. Give a number from 1 to {MAX_WORKERS:,}.")
+
+
+def _take_over_earlier_run(
+    out: Path, plan: Plan, writers: Collection[SplitWriter], overwrite: bool, progress: Progress
+) -> None:
+    """Keep the tars that this run would write again, and withdraw the manifest if any is to change."""
+    earlier = Journal.load(out).tars if (out / Journal.FILE).exists() else {}
+    unchanged = {}
+    if earlier:
+        with progress.bar("Checking earlier work", sum(tars[-1].stop for tars in earlier.values() if tars)) as bar:
+            for writer in writers:
+                unchanged[writer.stem] = writer.take_over(earlier.get(writer.stem, []), bar.update)
+    if not (out / Manifest.FILE).exists():
+        return
+    finished = Manifest.load(out)
+    same = earlier and unchanged == earlier and (finished.classes, finished.domains) == (plan.classes, plan.domains)
+    if not same and not overwrite:
+        raise UserError(
+            f"{out} holds finished shards of other images, labels or settings, which a run may depend on. "
+            "Give another folder, or add --overwrite."
+        )
+    if not same or any(writer.done < len(writer.samples) for writer in writers):
+        (out / Manifest.FILE).unlink()
+
+
+def _write_remaining(out: Path, writers: Collection[SplitWriter], progress: Progress) -> None:
+    total, done = sum(len(writer.samples) for writer in writers), sum(writer.done for writer in writers)
+    journal = Journal()
+    journal.tars = {writer.stem: writer.tars for writer in writers}  # The writers' own lists, which grow.
+    journal.save(out)
+    with progress.bar("Sharding", total, done=done) as bar:
+        for writer in writers:
+            for _ in writer.write(bar.update):
+                journal.save(out)

@@ -31,8 +31,10 @@ class Sample(NamedTuple):
 
 class Plan(NamedTuple):
     classes: list[str]
+    domains: list[str]
     samples: dict[tuple[str, str], list[Sample]]
     """By domain and split, in the order of the tars."""
+    notes: list[str]
 
 
 @dataclass
@@ -47,59 +49,27 @@ class Catalogue:
     def add(self, domain: str, split: str, file: ImageFile, class_name: str | None) -> None:
         self.entries.setdefault(domain, {}).setdefault(split, []).append(Entry(file, class_name))
 
-    def drop_labels(self, domains: Collection[str]) -> None:
-        for domain in domains:
-            if domain not in self.entries:
-                raise UserError(f"--unlabelled names no domain: '{domain}'. {suggest(domain, sorted(self.entries))}")
-            for entries in self.entries[domain].values():
-                entries[:] = [Entry(entry.file, None) for entry in entries]
-
-    def plan(self) -> Plan:
-        """Number the classes and shuffle each split."""
-        splits = {domain: self._train_and_test(domain) for domain in sorted(self.entries)}
+    def plan(self, unlabelled: Collection[str] = ()) -> Plan:
+        """Number the classes and shuffle each split. The `unlabelled` domains lose their labels."""
+        domains, notes = sorted(self.entries), list(self.notes)
+        for domain in unlabelled:
+            if domain not in domains:
+                raise UserError(f"--unlabelled names no domain: '{domain}'. {suggest(domain, domains)}")
+        splits = {domain: _train_and_test(domain, self.entries[domain], notes) for domain in domains}
         spellings = {
-            domain: {entry.class_name for entries in by_split.values() for entry in entries if entry.class_name}
+            domain: {name for entries in by_split.values() for _, name in entries if name and domain not in unlabelled}
             for domain, by_split in splits.items()
         }
         _refuse_unrelated_domains(spellings)
-        classes = self._classes(spellings)
+        classes = _classes(spellings, self.class_order, notes)
         numbers = {name_key(name): number for number, name in enumerate(classes)}
-        labels: dict[str | None, int] = {
-            name: numbers[name_key(name)] for names in spellings.values() for name in names
-        }
-        samples = {
-            (printable(domain), split): sorted(
-                (Sample(file, labels.get(name, UNLABELLED)) for file, name in entries), key=_shuffled
-            )
-            for domain, by_split in splits.items()
-            for split, entries in by_split.items()
-        }
-        return Plan([printable(name) for name in classes], samples)
-
-    def _train_and_test(self, domain: str) -> dict[str, list[Entry]]:
-        splits = self.entries[domain]
-        if "train" not in splits:
-            raise UserError(
-                f"Domain '{domain}' has only {' and '.join(splits)} images. Give it train images too, "
-                "or take the split's name away so that these are used for training."
-            )
-        if "val" in splits:
-            use = "are left out, as it has test images" if "test" in splits else "are its test split"
-            self.notes.append(f"{domain}: its {len(splits['val']):,} validation images {use}.")
-        test = splits.get("test") or splits.get("val")
-        return {"train": splits["train"], "test": test} if test else {"train": splits["train"]}
-
-    def _classes(self, spellings: dict[str, set[str]]) -> list[str]:
-        """Each class under the spelling that most domains use."""
-        votes: dict[str, Counter[str]] = defaultdict(Counter)
-        for names in spellings.values():
-            for name in sorted(names):
-                votes[name_key(name)][name] += 1
-        fixed = [key for key in map(name_key, self.class_order) if key in votes]
-        keys = dict.fromkeys([*fixed, *sorted(votes, key=_natural)])
-        if merged := [" = ".join(votes[key]) for key in keys if len(votes[key]) > 1]:
-            self.notes.append(f"Spellings taken as one class: {some(merged)}.")
-        return [votes[key].most_common(1)[0][0] for key in keys]
+        samples = {}
+        for domain, by_split in splits.items():
+            labels: dict[str | None, int] = {name: numbers[name_key(name)] for name in spellings[domain]}
+            for split, entries in by_split.items():
+                numbered = (Sample(file, labels.get(name, UNLABELLED)) for file, name in entries)
+                samples[printable(domain), split] = sorted(numbered, key=_shuffled)
+        return Plan([printable(name) for name in classes], [printable(name) for name in domains], samples, notes)
 
 
 def name_key(name: str) -> str:
@@ -117,14 +87,40 @@ def some(names: Collection[str], limit: int = 8) -> str:
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
 
 
+def _train_and_test(domain: str, splits: dict[str, list[Entry]], notes: list[str]) -> dict[str, list[Entry]]:
+    if "train" not in splits:
+        raise UserError(
+            f"Domain '{domain}' has only {' and '.join(splits)} images. Give it train images too, "
+            "or take the split's name away so that these are used for training."
+        )
+    if "val" in splits:
+        use = "are left out, as it has test images" if "test" in splits else "are its test split"
+        notes.append(f"{domain}: its {len(splits['val']):,} validation images {use}.")
+    test = splits.get("test") or splits.get("val")
+    return {"train": splits["train"], "test": test} if test else {"train": splits["train"]}
+
+
+def _classes(spellings: dict[str, set[str]], order: list[str], notes: list[str]) -> list[str]:
+    """Each class under the spelling that most domains use."""
+    votes: dict[str, Counter[str]] = defaultdict(Counter)
+    for names in spellings.values():
+        for name in sorted(names):
+            votes[name_key(name)][name] += 1
+    fixed = [key for key in map(name_key, order) if key in votes]
+    keys = dict.fromkeys([*fixed, *sorted(votes, key=_natural)])
+    if merged := [" = ".join(votes[key]) for key in keys if len(votes[key]) > 1]:
+        notes.append(f"Spellings taken as one class: {some(merged)}.")
+    return [votes[key].most_common(1)[0][0] for key in keys]
+
+
 def _natural(key: str) -> tuple[list[str | int], str]:
     return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"(\d+)", key))], key
 
 
-def _shuffled(sample: Sample) -> tuple[bytes, str]:
-    """Blind to labels and folders, so that relabelling a target leaves the order, and so the training, unchanged."""
-    base_name = printable(sample.file.path.rpartition("/")[2])
-    return hashlib.blake2b(base_name.encode(), digest_size=8).digest(), sample.file.path
+def _shuffled(sample: Sample) -> bytes:
+    """Blind to labels, and to folders unless file names repeat, so that relabelling a target keeps its order."""
+    path = printable(sample.file.path).encode()
+    return b"".join(hashlib.blake2b(part, digest_size=8).digest() for part in (path.rpartition(b"/")[2], path))
 
 
 def _refuse_unrelated_domains(spellings: dict[str, set[str]]) -> None:
@@ -132,7 +128,7 @@ def _refuse_unrelated_domains(spellings: dict[str, set[str]]) -> None:
     if not keys:
         raise UserError(
             f"No image in {some(spellings)} has a class. These were read as domains: give the folder that holds "
-            "DOMAIN/CLASS/IMAGE, or a CSV with the columns path, domain and label."
+            "DOMAIN/CLASS/IMAGE, or a CSV file with the columns path, domain and label."
         )
     domains_with = Counter(key for names in keys.values() for key in names)
     alone = [domain for domain, names in keys.items() if all(domains_with[key] == 1 for key in names)]

@@ -1,12 +1,18 @@
 """Where an image's bytes are: on disk, in a zip, or in memory."""
 
+import io
+import os
 import zipfile
 import zlib
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 from ltc_scale.data.images import UnreadableImageError
+from ltc_scale.errors import UserError
 
 MAX_FILE_BYTES = 2**29
 
@@ -35,10 +41,14 @@ class ZipMember:
     path: str
 
     def read(self) -> bytes:
-        archive = _open_archive(self.archive)
-        _refuse_oversized(archive.getinfo(self.member).file_size)
         try:
-            return archive.read(self.member)
+            archive = _open_archive(self.archive, os.getpid())
+            size = archive.getinfo(self.member).file_size
+            _refuse_oversized(size)
+            with archive.open(self.member) as member:
+                return member.read(size)
+        except KeyError:
+            raise UnreadableImageError(f"not in {self.archive.name}") from None
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError) as error:
             raise UnreadableImageError(f"cannot be taken from {self.archive.name}: {error}") from None
 
@@ -52,11 +62,32 @@ class MemoryFile:
         return self.content
 
 
-ImageFile = DiskFile | ZipMember | MemoryFile
+@dataclass(frozen=True, slots=True)
+class PixelArray:
+    pixels: np.ndarray
+    """uint8, (height, width) or (height, width, 3). It is encoded when read, so by a worker."""
+    path: str
+
+    def read(self) -> bytes:
+        buffer = io.BytesIO()
+        Image.fromarray(self.pixels).save(buffer, "PNG")
+        return buffer.getvalue()
 
 
-@cache
-def _open_archive(path: Path) -> zipfile.ZipFile:
+ImageFile = DiskFile | ZipMember | MemoryFile | PixelArray
+
+
+def member_names(archive: Path) -> list[str]:
+    try:
+        with zipfile.ZipFile(archive) as opened:
+            return [member.filename for member in opened.infolist() if not member.is_dir()]
+    except zipfile.BadZipFile:
+        raise UserError(f"{archive} is cut off or is not a zip. Fetch it again, or unpack it.") from None
+
+
+@lru_cache(maxsize=1)
+def _open_archive(path: Path, process: int) -> zipfile.ZipFile:
+    """One for each process: a handle inherited through fork would share its position."""
     return zipfile.ZipFile(path)
 
 

@@ -15,6 +15,8 @@ from ltc_scale.data.manifest import Manifest, StoredFile
 from ltc_scale.errors import UserError
 from ltc_scale.storage import Document
 
+DOWNLOADS = "downloads"
+LOCK_WAIT_SECONDS = 2
 _LOCK = ".ltc-scale-shard.lock"
 _SPLIT_FILE = re.compile(r"\.?\d{2,}-[\w-]*-(train|test)(-\d{5,}\.tar|\.npy)(\.partial)?")
 
@@ -54,9 +56,9 @@ def claimed(out: Path) -> Iterator[None]:
     """Make `out` ours, and keep any other run from writing there."""
     refuse_foreign(out)
     out.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(out / _LOCK, blocking=False)
+    lock = FileLock(out / _LOCK)
     try:
-        lock.acquire(timeout=2, blocking=True)  # The workers of a killed run take a moment to let go.
+        lock.acquire(timeout=LOCK_WAIT_SECONDS)  # The workers of a killed run take a moment to let go.
     except Timeout:
         raise UserError(
             f"Another `ltc-scale shard` is writing to {out}. Wait for it, or give another folder."
@@ -83,7 +85,7 @@ def is_intact(out: Path, file: StoredFile) -> bool:
 
 
 def remove_leftovers(out: Path, manifest: Manifest) -> None:
-    """Delete the tars and indexes that an interrupted run wrote for a source that has changed since."""
+    """Delete the tars and indexes that an earlier run wrote for a source that has changed since."""
     splits = [split for by_name in manifest.splits.values() for split in by_name.values()]
     wanted = {file.path for split in splits for file in (split.index, *split.shards)}
     for path in out.iterdir():

@@ -33,24 +33,20 @@ class SplitWriter:
     def done(self) -> int:
         return self.tars[-1].stop if self.tars else 0
 
-    def unchanged(self, earlier: list[FinishedTar]) -> Iterator[FinishedTar]:
-        """The leading tars of an earlier run that these samples and settings would give again."""
+    def take_over(self, earlier: list[FinishedTar], advance: Callable[[int], object]) -> list[FinishedTar]:
+        """Returns the leading tars that these samples would give again, and keeps them up to the first damaged one."""
         stamps = self.workers.map(read_stamp, self.samples)
-        start = 0
+        unchanged: list[FinishedTar] = []
         for tar in earlier:
-            if self._source_digest(islice(stamps, tar.stop - start)) != tar.source_digest:
-                return
-            start = tar.stop
-            yield tar
-
-    def adopt(self, tars: Iterable[FinishedTar], advance: Callable[[int], object]) -> None:
-        """Take over tars that are on disk already, up to the first damaged one."""
-        for tar in tars:
-            if not is_intact(self.out, tar.file):
-                return
-            advance(tar.stop - self.done)
-            self.rows.append(self._rows_of(tar))
-            self.tars.append(tar)
+            count = tar.stop - (unchanged[-1].stop if unchanged else 0)
+            if self._source_digest(islice(stamps, count)) != tar.source_digest:
+                break
+            if len(self.tars) == len(unchanged) and is_intact(self.out, tar.file):
+                self.rows.append(self._rows_of(tar))
+                self.tars.append(tar)
+            unchanged.append(tar)
+            advance(count)
+        return unchanged
 
     def write(self, advance: Callable[[int], object]) -> Iterator[None]:
         """Write the remaining tars, yielding after each so that the caller can note it."""
@@ -60,8 +56,8 @@ class SplitWriter:
             self._write_tar(results, advance)
             yield
 
-    def finish(self) -> tuple[Split, np.ndarray]:
-        """Write the index. Returns the split's part of the manifest, and its labels."""
+    def finish(self) -> Split:
+        """Write the index. Returns the split's part of the manifest."""
         index = np.concatenate(self.rows)
         buffer = io.BytesIO()
         np.save(buffer, index, allow_pickle=False)
@@ -70,7 +66,7 @@ class SplitWriter:
             write_whole(path, buffer.getvalue())
         shards = [tar.file for tar, rows in zip(self.tars, self.rows, strict=True) if len(rows)]
         labelled = int((index["label"] != UNLABELLED).sum())
-        return Split(images=len(index), labelled=labelled, index=describe(path), shards=shards), index["label"]
+        return Split(images=len(index), labelled=labelled, index=describe(path), shards=shards)
 
     def _write_tar(self, results: Iterator[Record | Refusal], advance: Callable[[int], object]) -> None:
         path = self.out / f"{self.stem}-{len(self.tars):05d}.tar"
