@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ltc_scale.errors import UserError
 
@@ -18,19 +19,36 @@ MAX_PIXELS = 120_000_000
 MAX_ASPECT = 4
 """A stored image's longer side is at most this many times the cap on its shorter side."""
 JPEG_QUALITY = 90
+RESAMPLING = Image.Resampling.HAMMING
+"""Antialiased, and about as sharp as bicubic when reducing, with half the taps."""
 MAX_FOLDER_DEPTH = 32
 
 # MAX_PIXELS takes the place of this warning.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+# Warnings about damaged EXIF name no file, and the image is used all the same.
+warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")
 
 Image.init()
 # Pillow hands EPS to Ghostscript, which would run it as a program. The others it recognises but cannot decode.
 _FORMATS = [name for name in Image.ID if name not in {"EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}]
+_FORMATS.sort(key=lambda name: name not in ("JPEG", "PNG"))  # They are tried in order.
 # Photos that Pillow cannot read are candidates too, so that they are reported and not passed over.
 IMAGE_SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in _FORMATS}
 IMAGE_SUFFIXES |= {".heic", ".heif", ".jxl"}
 _JUNK_NAMES = {".ds_store", "thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"}
 _JPEG_FORMATS = ("JPEG", "MPO")
+_JPEG_SEGMENT = re.compile(rb"\xff[\xc0-\xc2\xc4\xda\xdb\xdd\xe0-\xef\xfe]")
+_JPEG_END_OF_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7]")
+# ImageOps.exif_transpose also rewrites the other tags, and fails on a sound photo if one of them is malformed.
+_TURNS: dict[int | None, Image.Transpose] = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class UnreadableImageError(UserError):
@@ -54,7 +72,9 @@ def clean_image(image: Image.Image) -> Image.Image:
     """An upright 8-bit RGB copy, with transparency laid on white."""
     with _as_unreadable():
         _refuse_oversized(image)
-        return _upright_opaque(image).convert("RGB")
+        clean = _upright_opaque(image).convert("RGB")
+    clean.info = {}  # With its orientation tag, a second cleaning would turn it again.
+    return clean
 
 
 def image_to_store(content: bytes, shorter_side: int) -> StoredImage:
@@ -73,7 +93,7 @@ def image_to_store(content: bytes, shorter_side: int) -> StoredImage:
         lossless = image.format not in _JPEG_FORMATS and (scale == 1 or _is_line_art(clean))
         short, long = (max(1, round(side * scale)) for side in sorted(full_size))
         size = (long, short) if clean.width > clean.height else (short, long)
-        return _encode(clean.resize(size, Image.Resampling.BICUBIC, reducing_gap=2), lossless)
+        return _encode(clean.resize(size, RESAMPLING, reducing_gap=2), lossless)
 
 
 def find_images(folder: Path) -> Iterator[Path]:
@@ -164,13 +184,24 @@ def _is_clean(image: Image.Image, content: bytes) -> bool:
     if image.mode not in ("RGB", "L") or len(content) > 4 * image.width * image.height + 2**16:
         return False
     if image.format == "JPEG":
-        plain = content.endswith(b"\xff\xd9")
+        plain = _segments_join_up(content)
     elif image.format == "PNG":
         bit_depth = content[24]
         plain = bit_depth == 8 and not {"transparency", "loop"} & image.info.keys() and _checksums_hold(content)
     else:
         return False
     return plain and _orientation(image) == 1
+
+
+def _segments_join_up(jpeg: bytes) -> bool:
+    """Pillow skips stray bytes between a JPEG's segments; DALI refuses the file."""
+    position = 2
+    while _JPEG_SEGMENT.match(jpeg, position):
+        is_scan = jpeg[position + 1] == 0xDA
+        position += 2 + int.from_bytes(jpeg[position + 2 : position + 4])
+        if is_scan and (marker := _JPEG_END_OF_SCAN.search(jpeg, position)):
+            position = marker.start()
+    return jpeg[position:] == b"\xff\xd9"
 
 
 def _checksums_hold(png: bytes) -> bool:
@@ -182,15 +213,19 @@ def _checksums_hold(png: bytes) -> bool:
     return png.endswith(b"IEND\xaeB`\x82")
 
 
-def _orientation(image: Image.Image) -> int:
-    return image.getexif().get(ExifTags.Base.Orientation, 1)
+def _orientation(image: Image.Image) -> int | None:
+    """None if the metadata is damaged, which says nothing against the pixels."""
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except Exception:
+        return None
 
 
 def _upright_opaque(image: Image.Image) -> Image.Image:
     """As RGB, or as L if it is grey, which is a third of the work to resize and store."""
     image.load()
-    if _orientation(image) != 1:
-        image = ImageOps.exif_transpose(image)
+    if (orientation := _orientation(image)) in _TURNS:
+        image = image.transpose(_TURNS[orientation])
     if image.mode == "F" or image.mode.startswith("I"):
         image = _eight_bit(image)
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 from contextlib import closing
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from ltc_scale.data.manifest import Manifest
@@ -9,6 +11,7 @@ from ltc_scale.data.sharding.catalogue import Catalogue, Plan
 from ltc_scale.data.sharding.defaults import MAX_UNREADABLE_PERCENT, SHORTER_SIDE
 from ltc_scale.data.sharding.output import Journal, claimed, refuse_foreign, remove_leftovers, split_stem
 from ltc_scale.data.sharding.progress import Progress
+from ltc_scale.data.sharding.records import make_record
 from ltc_scale.data.sharding.sources import read_source
 from ltc_scale.data.sharding.splits import SplitWriter
 from ltc_scale.data.sharding.summary import summarise
@@ -50,11 +53,11 @@ def build_shards(
         manifest = Manifest(classes=plan.classes, domains=plan.domains, splits={}, shorter_side=shorter_side)
         with claimed(out), closing(Workers(workers)) as pool:
             writers = {
-                key: SplitWriter(out, split_stem(plan.domains.index(key[0]), *key), samples, shorter_side, pool)
+                key: SplitWriter(out, split_stem(plan.domains.index(key[0]), *key), samples, shorter_side)
                 for key, samples in plan.samples.items()
             }
-            _take_over_earlier_run(out, plan, writers.values(), overwrite, progress)
-            _write_remaining(out, writers.values(), progress)
+            _take_over_earlier_run(out, plan, writers.values(), overwrite, pool, progress)
+            _write_remaining(out, writers.values(), shorter_side, pool, progress)
             unreadable = account_for_unreadable(out, writers, max_unreadable_percent)
             for (domain, split), writer in writers.items():
                 manifest.splits.setdefault(domain, {})[split] = writer.finish()
@@ -80,7 +83,7 @@ def _check_options(shorter_side: int, max_unreadable_percent: float, workers: in
 
 
 def _take_over_earlier_run(
-    out: Path, plan: Plan, writers: Collection[SplitWriter], overwrite: bool, progress: Progress
+    out: Path, plan: Plan, writers: Collection[SplitWriter], overwrite: bool, pool: Workers, progress: Progress
 ) -> None:
     """Keep the tars that this run would write again, and withdraw the manifest if any is to change."""
     earlier = Journal.load(out).tars if (out / Journal.FILE).exists() else {}
@@ -88,7 +91,7 @@ def _take_over_earlier_run(
     if earlier:
         with progress.bar("Checking earlier work", sum(tars[-1].stop for tars in earlier.values() if tars)) as bar:
             for writer in writers:
-                unchanged[writer.stem] = writer.take_over(earlier.get(writer.stem, []), bar.update)
+                unchanged[writer.stem] = writer.take_over(earlier.get(writer.stem, []), pool, bar.update)
     if not (out / Manifest.FILE).exists():
         return
     finished = Manifest.load(out)
@@ -102,12 +105,16 @@ def _take_over_earlier_run(
         (out / Manifest.FILE).unlink()
 
 
-def _write_remaining(out: Path, writers: Collection[SplitWriter], progress: Progress) -> None:
+def _write_remaining(
+    out: Path, writers: Collection[SplitWriter], shorter_side: int, pool: Workers, progress: Progress
+) -> None:
     total, done = sum(len(writer.samples) for writer in writers), sum(writer.done for writer in writers)
     journal = Journal()
     journal.tars = {writer.stem: writer.tars for writer in writers}  # The writers' own lists, which grow.
     journal.save(out)
+    # One stream over all the splits, so that the workers do not wait at the end of each.
+    results = pool.map(partial(make_record, shorter_side=shorter_side), chain(*(each.remaining() for each in writers)))
     with progress.bar("Sharding", total, done=done) as bar:
         for writer in writers:
-            for _ in writer.write(bar.update):
+            for _ in writer.write(results, bar.update):
                 journal.save(out)

@@ -74,7 +74,7 @@ class Catalogue:
 
 def name_key(name: str) -> str:
     """Equal for names that differ only in case, Unicode form, or space against underscore."""
-    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def printable(name: str) -> str:
@@ -127,8 +127,8 @@ def _refuse_unrelated_domains(spellings: dict[str, set[str]]) -> None:
     keys = {domain: set(map(name_key, names)) for domain, names in spellings.items() if names}
     if not keys:
         raise UserError(
-            f"No image in {some(spellings)} has a class. These were read as domains: give the folder that holds "
-            "DOMAIN/CLASS/IMAGE, or a CSV file with the columns path, domain and label."
+            f"No image has a class, in any of the domains found: {some(spellings)}. Give the folder that holds "
+            "DOMAIN/CLASS/IMAGE, or lists or a CSV file with labels for the source domains."
         )
     domains_with = Counter(key for names in keys.values() for key in names)
     alone = [domain for domain, names in keys.items() if all(domains_with[key] == 1 for key in names)]

@@ -37,7 +37,7 @@ def read_list(source: Path) -> tuple[list[str], list[str | None]]:
         path, label = (part.strip(" \t,;\"'") for part in split_line(line))
         if not paths and path.lower().replace("_", "") in PATH_HEADINGS:
             continue
-        tidy = tidy_label(label)
+        tidy = tidy_label(label, source, number)
         if tidy and _SEVERAL_NUMBERS.match(tidy):
             raise UserError(f"{source}, line {number}, has '{label}' after the path. Give one label and nothing else.")
         paths.append(tidy_path(path))

@@ -6,7 +6,6 @@ import os
 import tarfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import numpy as np
 from ltc_scale.data.manifest import INDEX_FIELDS, UNLABELLED, Split, StoredFile
 from ltc_scale.data.sharding.catalogue import Sample, printable
 from ltc_scale.data.sharding.output import FinishedTar, describe, is_intact
-from ltc_scale.data.sharding.records import END_OF_TAR, IMAGE_OFFSET, Record, Refusal, make_record, read_stamp
+from ltc_scale.data.sharding.records import END_OF_TAR, IMAGE_OFFSET, Record, Refusal, read_stamp
 from ltc_scale.data.sharding.workers import Workers
 from ltc_scale.storage import write_whole
 
@@ -24,8 +23,8 @@ TAR_IMAGES = 2000
 
 
 class SplitWriter:
-    def __init__(self, out: Path, stem: str, samples: list[Sample], shorter_side: int, workers: Workers) -> None:
-        self.out, self.stem, self.samples, self.shorter_side, self.workers = out, stem, samples, shorter_side, workers
+    def __init__(self, out: Path, stem: str, samples: list[Sample], shorter_side: int) -> None:
+        self.out, self.stem, self.samples, self.shorter_side = out, stem, samples, shorter_side
         self.tars: list[FinishedTar] = []
         self.rows: list[np.ndarray] = []
 
@@ -33,9 +32,11 @@ class SplitWriter:
     def done(self) -> int:
         return self.tars[-1].stop if self.tars else 0
 
-    def take_over(self, earlier: list[FinishedTar], advance: Callable[[int], object]) -> list[FinishedTar]:
+    def take_over(
+        self, earlier: list[FinishedTar], workers: Workers, advance: Callable[[int], object]
+    ) -> list[FinishedTar]:
         """Returns the leading tars that these samples would give again, and keeps them up to the first damaged one."""
-        stamps = self.workers.map(read_stamp, self.samples)
+        stamps = workers.map(read_stamp, self.samples)
         unchanged: list[FinishedTar] = []
         for tar in earlier:
             count = tar.stop - (unchanged[-1].stop if unchanged else 0)
@@ -48,12 +49,13 @@ class SplitWriter:
             advance(count)
         return unchanged
 
-    def write(self, advance: Callable[[int], object]) -> Iterator[None]:
-        """Write the remaining tars, yielding after each so that the caller can note it."""
-        jobs = islice(enumerate(self.samples), self.done, None)
-        results = self.workers.map(partial(make_record, shorter_side=self.shorter_side), jobs)
+    def remaining(self) -> Iterator[tuple[int, Sample]]:
+        return islice(enumerate(self.samples), self.done, None)
+
+    def write(self, results: Iterator[Record | Refusal], advance: Callable[[int], object]) -> Iterator[None]:
+        """Take the results for the remaining samples, yielding after each tar so that the caller can note it."""
         while self.done < len(self.samples):
-            self._write_tar(results, advance)
+            self._write_tar(islice(results, len(self.samples) - self.done), advance)
             yield
 
     def finish(self) -> Split:

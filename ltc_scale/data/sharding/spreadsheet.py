@@ -2,7 +2,9 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 from ltc_scale.data.sharding.catalogue import SPLIT_NAMES, Catalogue, name_key
@@ -22,20 +24,26 @@ _REQUIRED = ("path", "domain", "label")
 
 def add_spreadsheet(catalogue: Catalogue, file: Path, image_folder: Path) -> None:
     paths, places = [], []
-    domains: dict[str, str] = {}
     for line, row in _rows(file):
         for column in ("path", "domain"):
             if not row[column]:
                 raise UserError(f"{file}, line {line}, has no {column}. Fill in the cell, or delete the row.")
-        split = SPLIT_NAMES.get(row.get("split", "").lower() or "train")
+        split = SPLIT_NAMES.get(_keyword(row.get("split") or "train"))
         if split is None:
             raise UserError(f"{file}, line {line}, has the split '{row['split']}'. Write train, val or test.")
         paths.append(tidy_path(row["path"]))
-        places.append((domains.setdefault(name_key(row["domain"]), row["domain"]), split, tidy_label(row["label"])))
+        places.append((row["domain"], split, tidy_label(row["label"], file, line)))
     if not paths:
         raise UserError(f"{file} has no rows below its header. Add a row for each image.")
+    spellings = [domain for domain, _ in Counter(domain for domain, _, _ in places).most_common()]
+    usual = {_keyword(domain): domain for domain in reversed(spellings)}
     for image, (domain, split, label) in zip(on_disk(paths, file, [image_folder]), places, strict=True):
-        catalogue.add(domain, split, image, label)
+        catalogue.add(usual[_keyword(domain)], split, image, label)
+
+
+@lru_cache
+def _keyword(cell: str) -> str:
+    return name_key(cell).removesuffix(".")
 
 
 def _rows(file: Path) -> Iterator[tuple[int, dict[str, str]]]:

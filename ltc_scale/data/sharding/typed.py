@@ -13,7 +13,8 @@ MAX_NAME = 255
 PROBED_PATHS = 50
 PATH_HEADINGS = {"path", "file", "filename", "filepath", "image", "imagepath", "imagefile", "imagename"}
 _NO_LABEL = {"", "-", "-1", "?", "n/a", "#n/a", "na", "nan", "null"}
-_WHOLE_NUMBER_AS_DECIMAL = re.compile(r"(-?[0-9]+)[.,]0{1,2}")
+_FORMULA_ERRORS = {"#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#SPILL!", "#VALUE!"}
+_DECIMAL = re.compile(r"-?[0-9]+([.,]0{1,2}|[.,][0-9]+e[+-]?[0-9]{1,2}|e[+-][0-9]{2})", re.I)
 
 
 def read_text(path: Path) -> str:
@@ -41,13 +42,15 @@ def tidy_path(typed: str) -> str:
     return typed.strip().replace("\\", "/").removeprefix("./")
 
 
-def tidy_label(typed: str) -> str | None:
-    """None for the usual marks of a missing value. A column of numbers with gaps is often saved as 1.0, 2.0."""
+def tidy_label(typed: str, file: Path, line: int) -> str | None:
+    """None for the usual marks of a missing value. Programs often save the label 2 as 2.0 or 2.00E+00."""
     label = typed.strip()
     if len(label) > MAX_NAME:
-        raise UserError(f"The label '{label[:40]}...' is over {MAX_NAME} characters long. Shorten it.")
-    if decimal := _WHOLE_NUMBER_AS_DECIMAL.fullmatch(label):
-        label = decimal[1]
+        raise UserError(f"{file}, line {line}, has a label of over {MAX_NAME} characters. Shorten it.")
+    if label in _FORMULA_ERRORS:
+        raise UserError(f"{file}, line {line}, has the formula error {label} as its label. Mend or empty the cell.")
+    if _DECIMAL.fullmatch(label) and (number := float(label.replace(",", "."))).is_integer():
+        label = str(int(number))
     return None if label.lower() in _NO_LABEL else label
 
 
@@ -77,4 +80,7 @@ def _as_stored(folder: Path, path: str) -> str:
 
 
 def _exists(folder: Path, path: str) -> bool:
-    return os.access(folder / path, os.F_OK)
+    try:
+        return os.access(folder / path, os.F_OK)
+    except UnicodeEncodeError:
+        raise UserError(f"This locale cannot spell the path {path!a}. Set PYTHONUTF8=1 and run again.") from None
