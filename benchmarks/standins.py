@@ -39,7 +39,7 @@ def write_standins(
     """Write DOMAIN/CLASS/IMAGE beside DOMAIN_{train,test}.txt, ready for `build_shards`, and return `folder`.
 
     With `lists`, a folder of DomainNet's lists, the counts cut each list short, evenly over the classes; None keeps it
-    whole. Without, the layout is generated: all 345 classes appear from 58 training images a domain.
+    whole. Without, the layout is generated: all 345 classes appear from 59 training images a domain.
     """
     if lists is None and not train_per_domain:
         raise UserError("Give the number of training images a domain, or a folder of DomainNet's lists.")
@@ -64,7 +64,8 @@ def write_standins(
 
 def _generated(domain_number: int, domain: str, split: str, count: int) -> list[Line]:
     suffix = "png" if domain == "quickdraw" else "jpg"
-    labels = sorted((domain_number * count + image) % CLASSES for image in range(count))
+    # Each domain goes on where the last stopped, but all have class 0: sharding refuses domains with none in common.
+    labels = sorted((domain_number * (count - 1) + image) % CLASSES if image else 0 for image in range(count))
     return [
         Line(f"{domain}/class_{label:03d}/{domain}_{split}_{image:06d}.{suffix}", str(label))
         for image, label in enumerate(labels)

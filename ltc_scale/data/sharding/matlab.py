@@ -44,10 +44,10 @@ def _variable(file: Path, variable: Variable) -> np.ndarray:
 
 def _images(file: Path, array: np.ndarray, image_axis: int) -> np.ndarray:
     """As uint8, (images, height, width) or (images, height, width, 3)."""
-    images = np.moveaxis(array, image_axis, 0) if image_axis < array.ndim else array[None]
-    images = images.reshape(len(images), *(side for side in images.shape[1:] if side > 1))
-    if images.ndim < 3 or images.shape[3:] not in ((), (3,)):
+    sides = [side for axis, side in enumerate(array.shape) if axis != image_axis and side > 1]
+    if image_axis >= array.ndim or len(sides) < 2 or sides[2:] not in ([], [3]):
         raise _unexpected(file, f"its images have the shape {array.shape}")
+    images = np.moveaxis(array, image_axis, 0).reshape(-1, *sides)
     if images.dtype == np.uint8:
         return images
     return np.rint(images * (255 if images.max() <= 1 else 1)).clip(0, 255).astype(np.uint8)
