@@ -8,6 +8,10 @@ class UserError(Exception):
     """Something the user can put right. The message names the cause and the remedy."""
 
 
+class ReportedError(UserError):
+    """A user's error that another rank tells of, so that a job of many ranks prints it once."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The remedy for an unknown name: the nearest known one, or else all of them."""
     known = list(choices)

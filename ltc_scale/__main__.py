@@ -1,0 +1,3 @@
+from ltc_scale.cli import main
+
+raise SystemExit(main())

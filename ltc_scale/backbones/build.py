@@ -1,0 +1,96 @@
+"""A backbone from its name: the digit networks, AlexNet, or any of timm's."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ltc_scale.backbones.digits import papers_network, small_network
+from ltc_scale.backbones.names import DIGIT_NETWORKS, TIMM_NAMES
+from ltc_scale.errors import UserError, suggest
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Backbone(NamedTuple):
+    network: nn.Module
+    features: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    """Of each colour, on a scale from 0 to 1: the normalisation that the network expects."""
+
+
+def build_backbone(name: str, image_size: int, pretrained: bool | Path = False) -> Backbone:
+    """Weights that cannot be had are an error, never a random start."""
+    if isinstance(pretrained, Path) and not pretrained.is_file():
+        raise UserError(f"model.pretrained: there is no file {pretrained}. Give a weights file, true or false.")
+    if name not in (*DIGIT_NETWORKS, "alexnet"):
+        _check_timm_name(name)
+    try:
+        network, mean, std = _build(name, image_size, pretrained)
+    except Exception as error:  # Downloads and loaders raise many types.
+        if not pretrained:
+            raise
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        if isinstance(pretrained, Path):
+            raise UserError(f"{pretrained} does not hold weights for {name} ({reason}). Give the right file.") from None
+        raise UserError(
+            f"The pretrained weights of {name} could not be fetched ({reason}). Fetch them on a machine with a network "
+            "and give model.pretrained=FILE, or train from a random start with model.pretrained=false."
+        ) from None
+    return Backbone(network, _feature_count(name, network, image_size), mean, std)
+
+
+def _build(name: str, image_size: int, pretrained: bool | Path) -> tuple[nn.Module, tuple, tuple]:
+    if name in DIGIT_NETWORKS:
+        network = papers_network() if name == "digits" else small_network()
+        if isinstance(pretrained, Path):
+            network.load_state_dict(_read_weights(pretrained))
+        return network, (0.5,) * 3, (0.5,) * 3
+    if name == "alexnet":
+        from torchvision.models import alexnet
+
+        network = alexnet(weights="IMAGENET1K_V1" if pretrained is True else None)
+        if isinstance(pretrained, Path):
+            network.load_state_dict(_read_weights(pretrained))
+        del network.classifier[-1]
+        return network, IMAGENET_MEAN, IMAGENET_STD
+
+    import timm
+
+    name = TIMM_NAMES.get(name, name)
+    options: dict = {"num_classes": 0}
+    if timm.models.get_pretrained_cfg(name).fixed_input_size:
+        options["img_size"] = image_size
+    if isinstance(pretrained, Path):
+        options["pretrained_cfg_overlay"] = {"file": str(pretrained), "custom_load": False}
+    model = timm.create_model(name, pretrained=bool(pretrained), **options)
+    settings = timm.data.resolve_model_data_config(model)
+    return model, tuple(settings["mean"]), tuple(settings["std"])
+
+
+def _check_timm_name(name: str) -> None:
+    import timm
+
+    if name not in TIMM_NAMES and not (timm.is_model(name) if "." not in name else name in timm.list_pretrained()):
+        known = [*DIGIT_NETWORKS, "alexnet", *TIMM_NAMES]
+        hint = suggest(name, [*known, *timm.list_models(), *timm.list_pretrained()])
+        remedy = hint if hint.startswith("Did") else f"Choose from {', '.join(known)}, or give any name of timm's."
+        raise UserError(f"model.backbone: there is no backbone '{name}'. {remedy}")
+
+
+def _read_weights(path: Path) -> dict[str, torch.Tensor]:
+    from timm.models import load_state_dict
+
+    return load_state_dict(str(path), weights_only=True)
+
+
+def _feature_count(name: str, network: nn.Module, image_size: int) -> int:
+    try:
+        with torch.no_grad():
+            features = network.eval()(torch.zeros(1, 3, image_size, image_size))
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"{name} does not take images of {image_size} px ({error}). Change data.image_size.") from None
+    network.train()
+    return features.shape[1]

@@ -1,0 +1,49 @@
+"""The `ltc-scale` command: arguments in, one call out."""
+
+import argparse
+import importlib
+import os
+import sys
+import time
+from collections.abc import Sequence
+
+from ltc_scale.errors import ReportedError, UserError
+
+COMMANDS = {
+    "shard": "ltc_scale.data.sharding.command",
+    "train": "ltc_scale.training.command",
+}
+"""Each module has `add_arguments(parser)` and `run(arguments)`, and imports nothing heavy until `run`."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="ltc-scale", description="Multi-source domain adaptation with LtC-MSDA.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module_name in COMMANDS.items():
+        module = importlib.import_module(module_name)
+        summary = (module.__doc__ or "").splitlines()[0]
+        module.add_arguments(commands.add_parser(name, help=summary, description=module.__doc__))
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or words[0] not in COMMANDS:
+        parser.parse_args(words or ["--help"])
+    # Intermixed, so that settings and paths may stand on either side of an option.
+    arguments = commands.choices[words[0]].parse_intermixed_args(words[1:])
+    try:
+        return importlib.import_module(COMMANDS[words[0]]).run(arguments) or 0
+    except ReportedError:
+        time.sleep(1)  # The first exit makes a launcher end all ranks, the one that is speaking among them.
+        return 1
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        print(
+            f"Error: {where}{error.strerror or error}. Check the path, its permissions and free space.", file=sys.stderr
+        )
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 1

@@ -1,0 +1,136 @@
+"""From a JSON file or a preset, and `section.key=value` overrides, to a validated configuration."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+
+from ltc_scale.config.schema import Config
+from ltc_scale.errors import UserError, suggest
+
+PRESETS = Path(__file__).parents[1] / "presets"
+MAX_BYTES = 2**20
+
+KEYS: dict[str, FieldInfo] = {
+    f"{section}.{key}": field for section, settings in Config() for key, field in type(settings).model_fields.items()
+}
+
+
+def load_config(source: str | Path | None, overrides: Iterable[str] = ()) -> Config:
+    values = {} if source is None else _flattened(read_json(find_config(source)), source)
+    values |= dict(map(_parse_override, overrides))
+    sections: dict[str, dict[str, Any]] = {}
+    for key, value in values.items():
+        section, name = key.split(".")
+        sections.setdefault(section, {})[name] = value
+    try:
+        config = Config.model_validate_json(json.dumps(sections), strict=True)
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"][:2]))
+        raise _wrong_value(key, values[key], error) from None
+    for settings, name in [(config.data, "shards"), (config.run, "dir"), (config.model, "pretrained")]:
+        if isinstance(path := getattr(settings, name), Path):
+            setattr(settings, name, path.expanduser())
+    if config.run.dir is None and config.data.shards and config.data.target:
+        config.run.dir = _default_run_dir(config, Path(source).stem if source else config.data.shards.resolve().name)
+    return config
+
+
+def find_config(source: str | Path) -> Path:
+    """A file, or else a preset: `pacs_r18`, `paper/pacs` and `configs/pacs_r18.json` all work from anywhere."""
+    if Path(source).is_file():
+        return Path(source)
+    name = str(source).removeprefix("configs/").removesuffix(".json")
+    if name not in preset_names():
+        raise UserError(f"There is no configuration file or preset '{source}'. {suggest(name, preset_names())}")
+    return PRESETS / f"{name}.json"
+
+
+def preset_names() -> list[str]:
+    files = [*PRESETS.glob("*.json"), *PRESETS.glob("paper/*.json")]
+    return sorted(file.relative_to(PRESETS).with_suffix("").as_posix() for file in files)
+
+
+def read_json(path: Path) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in found:
+                raise UserError(f"{path} gives '{key}' twice. Keep one.")
+            found[key] = value
+        return found
+
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is over the limit of 1 MiB for a configuration. Check the path.")
+    try:
+        return json.loads(path.read_bytes(), object_pairs_hook=unique)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}. "
+            "JSON takes straight double quotes, no comments and no comma after a last item."
+        ) from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (RecursionError, ValueError):
+        raise UserError(f"{path} is nested too deeply or holds an endless number. Check the path.") from None
+
+
+def flat_values(config: Config) -> dict[str, Any]:
+    sections = config.model_dump(mode="json")
+    return {f"{section}.{key}": value for section, settings in sections.items() for key, value in settings.items()}
+
+
+def _flattened(content: Any, source: str | Path) -> dict[str, Any]:
+    example = '{"train": {"steps": 100}}'
+    if not isinstance(content, dict):
+        raise UserError(f"{source} must hold sections of settings, such as {example}.")
+    values = {}
+    for section, settings in content.items():
+        if section not in Config.model_fields:
+            raise UserError(f"{source} has an unknown section '{section}'. {suggest(section, Config.model_fields)}")
+        if not isinstance(settings, dict):
+            raise UserError(f"In {source}, '{section}' must hold settings, as in {example}.")
+        values |= {_known(f"{section}.{key}"): value for key, value in settings.items()}
+    return values
+
+
+def _known(key: str) -> str:
+    if key in KEYS:
+        return key
+    elsewhere = [known for known in KEYS if known.split(".")[1] == key.rpartition(".")[2]]
+    hint = f"Did you mean '{elsewhere[0]}'?" if elsewhere else suggest(key, KEYS)
+    raise UserError(f"There is no setting '{key}'. {hint}")
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    """A value is read by its key's type, so `data.target=2024` is a name and `train.steps=2024` a number."""
+    key, equals, text = override.partition("=")
+    if not equals or not text:
+        raise UserError(f"'{override}' is not a setting. Write section.key=value, such as train.steps=100.")
+    field = KEYS[_known(key)]
+    if text == "null":
+        return key, None
+    if key == "data.sources":
+        return key, [name.strip(" '\"") for name in text.strip("[]").split(",")]
+    adapter: TypeAdapter = TypeAdapter(field.rebuild_annotation())
+    try:
+        return key, adapter.dump_python(adapter.validate_python(text), mode="json")
+    except ValidationError as error:
+        raise _wrong_value(key, text, error) from None
+
+
+def _wrong_value(key: str, value: Any, error: ValidationError) -> UserError:
+    reasons = (problem["msg"] for problem in error.errors() if ".".join(map(str, problem["loc"][:2])) == key)
+    messages = list(reasons) or [problem["msg"] for problem in error.errors()]
+    wanted = dict.fromkeys(message.removeprefix("Input should be ").split(", unable")[0] for message in messages)
+    return UserError(f"{key} cannot be {json.dumps(value, ensure_ascii=False)[:80]}. It must be {' or '.join(wanted)}.")
+
+
+def _default_run_dir(config: Config, group: str) -> Path:
+    method = config.method.name + ("-no_graph" if config.method.name == "ltc" and not config.method.graph else "")
+    target = re.sub(r"[^\w-]", "_", str(config.data.target))
+    return Path("runs", group, f"{target}-{method}-seed{config.run.seed}")

@@ -1,0 +1,125 @@
+"""Every configuration key, with its type, its default and its meaning."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from ltc_scale.method.settings import MethodSettings, Share
+from ltc_scale.section import Section
+
+Auto = Literal["auto"]
+
+
+class DataSettings(Section):
+    shards: Path | None = None
+    """The folder that `ltc-scale shard` wrote."""
+    target: str | None = None
+    """The domain to adapt to. Its labels, if it has any, serve scoring only."""
+    sources: list[str] | None = None
+    """The domains to learn from, as `a,b`. By default, every other domain that has labels."""
+    image_size: Auto | Annotated[int, Field(ge=16, le=1024)] = "auto"
+    """The side of the network's input. `auto` is 32 for the digit networks, else 224 on a GPU and 112 on a CPU."""
+    mirror: Auto | bool = "auto"
+    """Whether augmentation flips images. `auto` does, except with the digit networks. Turn it off for text."""
+    strong_sources: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """The share of source images that get the strong augmentation."""
+    holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.05
+    """The share of a source with no test split that is kept back to score it, up to 1,000 images."""
+    threads: Auto | Annotated[int, Field(ge=1, le=256)] = "auto"
+    """DALI's threads on each rank. `auto` is the rank's share of the cores, up to 16."""
+
+
+class ModelSettings(Section):
+    backbone: str = "auto"
+    """`digits`, `digits_small`, `alexnet`, `resnet18`, `resnet50`, `resnet101`, `dinov2_small`, `dinov2_base`, or any
+    name of timm's. `auto` is `resnet50` on a GPU and `resnet18` on a CPU."""
+    pretrained: Annotated[Auto | bool | Path, Field(union_mode="left_to_right")] = "auto"
+    """`true`, `false` or a weights file. `auto` is `true`, except for the digit networks."""
+    batch_norm: Literal["per_domain", "pooled", "frozen"] = "per_domain"
+    """Whose statistics BatchNorm uses. `source_only` has no target images, and so pools those of the sources."""
+
+
+class TrainSettings(Section):
+    batch_per_domain: Annotated[int, Field(ge=2, le=8192)] = 16
+    """Images of each domain, on each rank, in a step."""
+    epochs: Auto | PositiveFloat = "auto"
+    """Passes over the largest domain. `auto` is 20 on a GPU and 5 on a CPU."""
+    steps: PositiveInt | None = None
+    """The length in steps. When given, it wins over `epochs`."""
+    min_steps: PositiveInt = 300
+    """A run whose length is in epochs takes at least this many steps, however large its batch."""
+    learning_rate: Auto | PositiveFloat = "auto"
+    """The backbone's peak rate at `reference_batch`. `auto` is 2e-3 from a random start, 1e-4 for a pretrained
+    convolutional network and 1e-5 for a pretrained transformer."""
+    head_rate_factor: Auto | PositiveFloat = "auto"
+    """The head's rate over the backbone's. `auto` brings the head to 1e-3 on a pretrained backbone, else it is 1."""
+    reference_batch: PositiveInt = 16
+    """The images of each domain, over all ranks, that the rate is for. The rate grows with the batch's square root."""
+    schedule: Literal["cosine", "constant"] = "cosine"
+    """The rate's course after the warm-up."""
+    warmup: Share = 0.05
+    """The share of the run over which the rate rises from 0."""
+    optimizer: Literal["adamw", "adam"] = "adamw"
+    """`adam` adds the weight decay to the gradient, as the paper's code does."""
+    weight_decay: NonNegativeFloat = 0.05
+    """With `adamw` it spares biases and normalisation."""
+    clip_norm: NonNegativeFloat = 5.0
+    """The largest gradient norm; 0 for no clipping."""
+    average: Share = 0.05
+    """The weight average's horizon, as a share of the run; 0 keeps the last weights."""
+    precision: Auto | Literal["bf16", "float32"] = "auto"
+    """Of the backbone in training. `auto` is bf16 wherever the GPU or CPU computes in it natively."""
+    compile: bool = False
+    """Compile the backbone. The result is cached for later starts."""
+    capture: bool = False
+    """On a GPU, capture the whole step in a CUDA graph."""
+    checkpoint_every: PositiveInt | None = None
+    """Steps between checkpoints. By default they go by `checkpoint_minutes`."""
+    checkpoint_minutes: PositiveFloat = 5
+    """Minutes between checkpoints, unless `checkpoint_every` is given."""
+    keep_checkpoints: Annotated[int, Field(ge=2)] = 3
+    """How many of the newest checkpoints are kept."""
+    log_every: PositiveInt = 10
+    """Steps between lines of `metrics.jsonl`."""
+    evaluations: PositiveInt = 5
+    """How often the model is scored, evenly over the run. The last time is on all images."""
+    evaluation_images: PositiveInt = 500
+    """Images of each domain in an evaluation before the last."""
+    compare_every: PositiveInt = 200
+    """Steps between checks that all ranks hold the same graph."""
+    max_skipped: PositiveInt = 20
+    """So many non-finite steps in a row stop the run."""
+    stop_on_collapse: bool = True
+    """Stop when target predictions stay on very few classes. Turn it off if the target truly has very few."""
+    timeout: Annotated[float, Field(ge=2)] = 300
+    """Seconds without progress after which a rank counts as hung, and the job ends."""
+    startup_timeout: Annotated[float, Field(ge=2)] = 3600
+    """The same, while ranks meet, weights download and the first steps compile."""
+
+
+class RunSettings(Section):
+    dir: Path | None = None
+    """The run's folder; the same command again resumes it. By default `runs/CONFIG/TARGET-METHOD-seedSEED`."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Of the first weights, the order of images and their augmentation."""
+
+
+class MonitoringSettings(Section):
+    port: Annotated[int, Field(ge=0, le=65535)] | None = 9400
+    """The first metrics port of a node: if it is busy, the next free one is taken. `null` serves no metrics."""
+    host: str = "127.0.0.1"
+    """The interface that the metrics endpoint listens on."""
+    discovery: Path | None = Path("runs/targets")
+    """The folder where a running job leaves its address for Prometheus; `null` for none."""
+    linger: NonNegativeInt = 30
+    """At most so many seconds are spent, at the end, waiting for a Prometheus that has been scraping to come again."""
+
+
+class Config(Section):
+    data: DataSettings = DataSettings()
+    model: ModelSettings = ModelSettings()
+    method: MethodSettings = MethodSettings()
+    train: TrainSettings = TrainSettings()
+    run: RunSettings = RunSettings()
+    monitoring: MonitoringSettings = MonitoringSettings()

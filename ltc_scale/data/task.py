@@ -1,0 +1,84 @@
+"""Which domains a run learns from and adapts to. Choosing them needs the manifest alone, so mistakes show at once."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from ltc_scale.data.manifest import Manifest
+from ltc_scale.errors import UserError, suggest
+from ltc_scale.storage import DamagedError
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+MAX_NODES = 30_000
+"""Domains × classes. Finding each prototype's neighbours takes memory that grows with the square of this."""
+
+
+@dataclass(frozen=True)
+class Task:
+    folder: Path
+    manifest: Manifest
+    sources: list[str]
+    target: str
+
+    @property
+    def domains(self) -> list[str]:
+        """In the order of a batch and of the graph: the target is last."""
+        return [*self.sources, self.target]
+
+
+def open_task(folder: Path | None, target: str | None, sources: list[str] | None) -> Task:
+    if folder is None:
+        raise UserError("No data is given. Add data.shards=DIR, a folder that `ltc-scale shard` wrote, or a --config.")
+    manifest = open_manifest(folder)
+    if len(manifest.domains) < 2:
+        raise UserError(
+            f"{folder} holds only the domain '{manifest.domains[0]}', and adaptation needs a source and a target. "
+            "Shard a folder with at least two domains."
+        )
+    if target is None:
+        raise UserError(f"No target is given. Add data.target=NAME, one of: {', '.join(manifest.domains)}.")
+    for key, name in [("data.target", target), *(("data.sources", source) for source in sources or [])]:
+        if name not in manifest.domains:
+            raise UserError(f"{key}: {folder} has no domain '{name}'. {suggest(name, manifest.domains)}")
+    usable = [name for name in manifest.domains if name != target and manifest.splits[name]["train"].labelled]
+    if unusable := [name for name in sources or [] if name not in usable]:
+        reason = "is the target" if unusable[0] == target else "has no labels"
+        raise UserError(f"'{unusable[0]}' {reason}, so it cannot be a source. Take it out of data.sources.")
+    task = Task(folder, manifest, [name for name in usable if sources is None or name in sources], target)
+    if not task.sources:
+        raise UserError(f"No domain but the target '{target}' has labels. Choose another target, or add a source.")
+    if len(manifest.classes) < 2:
+        raise UserError(f"{folder} has only one class. Shard images of at least two.")
+    if (nodes := len(task.domains) * len(manifest.classes)) > MAX_NODES:
+        raise UserError(f"Domains × classes is {nodes:,}, over the limit of {MAX_NODES:,}. Name fewer data.sources.")
+    for domain in task.domains:
+        check_sizes(folder, manifest, domain)
+    return task
+
+
+def open_manifest(folder: Path) -> Manifest:
+    if (folder / Manifest.FILE).exists():
+        return Manifest.load(folder)
+    is_recipe = (RECIPES / f"{folder.name}.json").is_file()
+    if not is_recipe and folder.is_dir() and any(child.is_dir() for child in folder.iterdir()):
+        raise UserError(
+            f"{folder} holds no shards. If these are your images, shard them and train on the result:\n"
+            f"  ltc-scale shard {shlex.quote(str(folder))} OUT"
+        )
+    raise UserError(
+        f"There are no shards in {folder}. Set data.shards to where they are, or build them:\n"
+        f"  ltc-scale shard {folder.name if is_recipe else 'IMAGES'} {shlex.quote(str(folder))}"
+    )
+
+
+def check_sizes(folder: Path, manifest: Manifest, domain: str) -> None:
+    """A missing or cut-off file shows before training; a changed byte shows when its image is read."""
+    for split in manifest.splits[domain].values():
+        for file in (split.index, *split.shards):
+            path = folder / file.path
+            if not path.is_file() or path.stat().st_size != file.bytes:
+                raise damaged(path, "is cut off or changed" if path.is_file() else "is missing")
+
+
+def damaged(path: Path, how: str) -> DamagedError:
+    return DamagedError(f"The shard file {path} {how}. Copy it again, or rerun `ltc-scale shard`, which repairs it.")

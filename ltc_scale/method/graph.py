@@ -1,0 +1,94 @@
+"""The knowledge graph as it stands between steps: prototypes (equation 5), their edges, and the bandwidth."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ltc_scale.method.edges import Edges, prototype_edges, unit_points
+from ltc_scale.method.prototypes import moving_average
+from ltc_scale.method.settings import MethodSettings
+
+SIGMA_DECAY = 0.9
+
+
+class GraphState(NamedTuple):
+    prototypes: Tensor
+    """[N, d]"""
+    seen: Tensor
+    """[N], whether a prototype has had an image yet."""
+    sigma: Tensor
+    edges: Edges
+
+
+class KnowledgeGraph(nn.Module):
+    prototypes: Tensor
+    seen: Tensor
+    sigma: Tensor
+    edge_weights: Tensor
+    edge_ends: Tensor | None
+
+    def __init__(self, features: int, classes: int, domains: int, settings: MethodSettings) -> None:
+        super().__init__()
+        self.classes, self.domains, self.settings = classes, domains, settings
+        self.nodes = nodes = domains * classes
+        wanted = domains if settings.neighbours == "auto" else settings.neighbours
+        self.neighbours = None if wanted == "all" else min(wanted, nodes - 1)
+        width = nodes if self.neighbours is None else self.neighbours + 1
+        self.register_buffer("prototypes", torch.zeros(nodes, features))
+        self.register_buffer("seen", torch.zeros(nodes, dtype=torch.bool))
+        self.register_buffer("sigma", torch.tensor(0.5 if settings.sigma == "auto" else settings.sigma))
+        self.register_buffer("edge_weights", torch.zeros(nodes, width))
+        self.register_buffer("edge_ends", None if self.neighbours is None else torch.arange(width).repeat(nodes, 1))
+
+    def state(self) -> GraphState:
+        """A copy, so that an update does not disturb a backward pass still to come."""
+        ends = None if self.edge_ends is None else self.edge_ends.clone()
+        edges = Edges(self.edge_weights.clone(), ends)
+        return GraphState(self.prototypes.clone(), self.seen.clone(), self.sigma.clone(), edges)
+
+    def adjacency(self) -> Tensor:
+        """A of equation 6, [N, N]."""
+        return Edges(self.edge_weights, self.edge_ends).dense(self.nodes)
+
+    def points(self, features: Tensor, centre: Tensor) -> Tensor:
+        """Features [B, d] in the space where the kernel measures plain squared distance."""
+        if self.settings.distance == "cosine":
+            return unit_points(features, centre)
+        return (features - centre) / math.sqrt(features.shape[1])
+
+    def update(self, sums: Tensor, counts: Tensor, spread: Tensor, *, replace: bool = False) -> GraphState:
+        """Move towards a batch's statistics, or `replace` with them. What is returned carries their gradient.
+
+        `spread` is the sum, and the number, of squared distances from source images to their own class's prototypes.
+        """
+        prototypes = moving_average(self.prototypes, self.seen, sums, counts, 0 if replace else self.settings.beta)
+        seen = self.seen | (counts > 0)
+        sigma = self._bandwidth(spread.detach(), 0 if replace else SIGMA_DECAY)
+        edges = prototype_edges(self.points(prototypes, centre_of(prototypes, seen)), seen, sigma, self.neighbours)
+        self.prototypes.copy_(prototypes.detach())
+        self.seen.copy_(seen)
+        self.sigma.copy_(sigma)
+        self.edge_weights.copy_(edges.weights.detach())
+        if self.edge_ends is not None and edges.ends is not None:
+            self.edge_ends.copy_(edges.ends)
+        return GraphState(prototypes, seen, sigma, edges)
+
+    def _bandwidth(self, spread: Tensor, decay: float) -> Tensor:
+        """The σ at which a typical edge to an image's own class weighs 1/(D + 1): its D such edges then about match
+        its edge to itself, whatever the features' scale and the number of classes."""
+        if self.settings.sigma != "auto":
+            return self.sigma.clone()
+        total, count = spread
+        wanted = (
+            (total / count.clamp(min=1) / (2 * self.settings.x_sharp * math.log(self.domains + 1)))
+            .sqrt()
+            .clamp(min=1e-3)
+        )
+        return torch.where(count > 0, wanted.lerp(self.sigma, decay), self.sigma)
+
+
+def centre_of(prototypes: Tensor, seen: Tensor) -> Tensor:
+    """The mean of the prototypes seen so far, [d]. The others are zero."""
+    return prototypes.sum(0) / seen.sum().clamp(min=1)

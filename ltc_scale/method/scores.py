@@ -1,0 +1,16 @@
+"""Judging predictions without labels."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def information_score(mean_probabilities: Tensor, mean_entropy: Tensor) -> float:
+    """The mutual information between image and predicted class, over log K: 1 when confident and evenly spread."""
+    return float(torch.special.entr(mean_probabilities).sum() - mean_entropy) / math.log(len(mean_probabilities))
+
+
+def effective_classes(shares: Tensor) -> float:
+    """How many evenly used classes would have the entropy of these shares: K when flat, 1 after a collapse."""
+    return math.exp(torch.special.entr(shares / shares.sum()).sum())

@@ -1,0 +1,68 @@
+"""The method's settings, apart from its code so that reading a configuration does not import torch."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from ltc_scale.section import Section
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class MethodSettings(Section):
+    name: Literal["ltc", "source_only", "dann", "m3sda", "oracle"] = "ltc"
+    """The method, or a baseline. `oracle` trains on the target's labels: it is a ceiling, not a result."""
+    graph: bool = True
+    """`false` removes the graph and its losses, for comparison."""
+    distance: Literal["cosine", "mean_square"] = "cosine"
+    """In the kernel: between centred features of unit length, or the mean squared difference of raw features."""
+    sigma: Literal["auto"] | PositiveFloat = "auto"
+    """The kernel's bandwidth. `auto` follows the distance from source images to their own class's prototypes."""
+    neighbours: Literal["auto", "all"] | PositiveInt = "auto"
+    """Edges that a node keeps, the nearest first. `auto` is the number of domains."""
+    normalise: bool = True
+    """Whether each row of the adjacency is divided by its sum."""
+    beta: Share = 0.7
+    """The decay of the prototypes' moving average."""
+    hidden: Literal["features"] | PositiveInt = 256
+    """The width of the GCN's hidden layer. `features` is the backbone's."""
+    dropout: Share = 0.0
+    """Dropout on the GCN's hidden layer."""
+    relation_scale: Literal["relative", "paper"] = "relative"
+    """`relative` divides the global loss by K and the local loss by the features' mean squared length."""
+    global_weight: NonNegativeFloat = 1.0
+    """λ₁, the weight of the global relation loss."""
+    local_weight: NonNegativeFloat = 0.1
+    """λ₂, the weight of the local relation loss."""
+    prototype_weight: NonNegativeFloat = 1.0
+    """The weight of the prototypes' classification loss."""
+    edge_weight: NonNegativeFloat = 0.0
+    """The weight of the loss that draws an image's edges to its own class in every domain."""
+    vote: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The prototypes' share in a pseudo-label; the rest is the classifier's."""
+    entropy_weight: NonNegativeFloat = 0.0
+    """The weight of the entropy of target predictions."""
+    self_training_weight: NonNegativeFloat = 1.0
+    """The weight with which a weak view's pseudo-label teaches a strong view. At 0 there is no strong view."""
+    pseudo_labels: Literal["adaptive", "entropy"] = "adaptive"
+    """Which pseudo-labels count: those over a threshold that adapts, or those whose entropy is under 0.5."""
+    alignment: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """How far pseudo-labels are pulled towards the sources' class shares: 0 not at all, 1 fully."""
+    ramp: Annotated[float, Field(ge=0, le=1)] = 0.2
+    """The share of the run over which the losses on the target rise from 0 to their weight."""
+    x_relative: float = 0.0
+    x_sharp: float = 1.0
+    x_div: float = 0.0
+    x_smooth: float = 0.0
+    x_votemode: str = "all"
+
+    @property
+    def uses_graph(self) -> bool:
+        return self.name == "ltc" and self.graph
+
+    @property
+    def target_views(self) -> int:
+        """How often a step shows each of its target images."""
+        if self.name == "source_only":
+            return 0
+        return 2 if self.name == "ltc" and self.self_training_weight else 1

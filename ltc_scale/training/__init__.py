@@ -1,0 +1,1 @@
+"""Training: `command.run` is the way in, and `loop.train` is the loop."""

@@ -1,0 +1,102 @@
+"""The parts of a training job, put together from a configuration."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ltc_scale.backbones.build import build_backbone
+from ltc_scale.config.schema import Config
+from ltc_scale.data.orders import BalancedOrders
+from ltc_scale.data.pipeline import Batch, Loader
+from ltc_scale.data.roles import Roles, assign_roles
+from ltc_scale.data.task import Task
+from ltc_scale.inference.folder import ModelCard
+from ltc_scale.training.averaging import WeightAverage
+from ltc_scale.training.engine import optimizer_tensors, start_engine
+from ltc_scale.training.learner import Learner, wants_bf16
+from ltc_scale.training.plan import Cursor, Plan
+from ltc_scale.training.ranks import Ranks
+from ltc_scale.training.step import TrainingStep
+
+MAX_DALI_THREADS = 16
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    task: Task
+    ranks: Ranks
+    roles: Roles
+    plan: Plan
+    orders: BalancedOrders
+    loader: Loader
+    learner: Learner
+    average: WeightAverage
+    step: TrainingStep
+
+    def batches(self, cursor: Cursor) -> Iterator[Batch]:
+        """This rank's batches, from the cursor to the end of the run."""
+        first, stride = cursor.position + self.ranks.rank * self.orders.per_domain, self.plan.global_batch
+        positions = range(first, first + self.plan.steps_left(cursor) * stride, stride)
+        return self.loader.batches(self.orders.at, positions, self.orders.view_count, augment=True)
+
+    def seed_step(self, step: int) -> None:
+        """Dropout then depends on nothing but the seed, the step and the rank, so there is no random state to keep."""
+        seed = int(np.random.SeedSequence([self.config.run.seed, step, self.ranks.rank]).generate_state(1)[0])
+        (torch.cuda.manual_seed if self.ranks.on_gpu else torch.default_generator.manual_seed)(seed)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that a checkpoint holds besides its card."""
+        parts = {
+            "live": self.learner.state_dict(),
+            "average": dict(self.average.model.named_parameters()),
+            "optimizer": optimizer_tensors(self.step.engine),
+        }
+        return {f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
+
+    def model_card(self) -> ModelCard:
+        return ModelCard(
+            classes=self.task.manifest.classes,
+            domains=self.task.domains,
+            backbone=self.config.model.backbone,
+            image_size=self.loader.side,
+            mean=self.loader.mean,
+            std=self.loader.std,
+            shorter_side=self.task.manifest.shorter_side,
+            norm_shares=self.learner.norm_shares,
+            method=self.config.method,
+        )
+
+
+def assemble(config: Config, task: Task, ranks: Ranks, *, resuming: bool = False) -> Job:
+    """`config` has no `auto` left. Only the first rank reads pretrained weights: copy its tensors to the others."""
+    data, train, side = config.data, config.train, int(config.data.image_size)
+    is_oracle = config.method.name == "oracle"
+    roles = ranks.together(lambda: assign_roles(task, data.holdout, reveal_target=is_oracle))
+    plan = Plan(train, train.batch_per_domain * ranks.world, max(map(len, roles.training)))
+    orders = BalancedOrders(
+        roles.training,
+        per_domain=train.batch_per_domain,
+        target_views=config.method.target_views,
+        target_labels=is_oracle,
+        strong_sources=data.strong_sources,
+        side=side,
+        mirror=bool(data.mirror),
+        seed=config.run.seed,
+    )
+
+    torch.manual_seed(config.run.seed)
+    weights = config.model.pretrained if ranks.is_first and not resuming else False
+    assert weights != "auto"
+    backbone = ranks.together(lambda: build_backbone(config.model.backbone, side, weights))
+    threads = min(ranks.cores, torch.get_num_threads(), MAX_DALI_THREADS) if data.threads == "auto" else data.threads
+    loader = Loader(side, backbone.mean, backbone.std, ranks.device, threads)
+
+    bf16 = wants_bf16(train.precision, ranks.device)
+    learner = Learner(backbone, len(task.manifest.classes), len(task.domains), config, bf16)
+    engine = start_engine(learner, train, plan.learning_rate, ranks.device)
+    average = WeightAverage(learner, train.average * plan.steps)
+    return Job(config, task, ranks, roles, plan, orders, loader, learner, average, TrainingStep(engine, train, ranks))

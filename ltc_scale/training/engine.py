@@ -1,0 +1,63 @@
+"""The DeepSpeed engine and its optimiser, set up so that a step never waits for the host."""
+
+import logging
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ltc_scale.config.schema import TrainSettings
+from ltc_scale.training.learner import Learner
+
+
+def start_engine(learner: Learner, settings: TrainSettings, learning_rate: float, device: torch.device) -> Any:
+    """ZeRO stage 0: these models fit one card, and the other stages wait on the host and flatten the weights."""
+    os.environ.setdefault("DS_ACCELERATOR", device.type)
+    import deepspeed
+
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # With no op on offer, DeepSpeed does not spend 40 s building one for collectives that it will not run.
+    deepspeed.ops.__compatible_ops__ = dict.fromkeys(deepspeed.git_version_info.installed_ops, False)
+    engine, *_ = deepspeed.initialize(
+        model=learner.to(device),
+        optimizer=_optimizer(learner, settings, learning_rate, device),
+        config={
+            "train_micro_batch_size_per_gpu": settings.batch_per_domain,
+            "zero_optimization": {"stage": 0},
+            "gradient_clipping": 0,
+            "timers": {"throughput": {"enabled": False}},
+        },
+    )
+    # DeepSpeed's exchange at this stage starts only after the backward pass; GradientExchange overlaps it.
+    engine.enable_backward_allreduce = False
+    # Its first broadcast cannot take channels-last weights, so they change now.
+    learner.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    for parameter in learner.parameters():
+        moments = {"exp_avg": torch.zeros_like(parameter), "exp_avg_sq": torch.zeros_like(parameter)}
+        engine.optimizer.state[parameter] = {"step": torch.zeros((), device=device), **moments}
+    return engine
+
+
+def optimizer_tensors(engine: Any) -> dict[str, Tensor]:
+    return {
+        f"{name}.{kind}": tensor
+        for name, parameter in engine.module.named_parameters()
+        for kind, tensor in engine.optimizer.state[parameter].items()
+    }
+
+
+def _optimizer(learner: Learner, settings: TrainSettings, rate: float, device: torch.device) -> torch.optim.Optimizer:
+    decoupled = settings.optimizer == "adamw"
+    groups = [
+        {
+            "params": [parameter for parameter in part.parameters() if (parameter.ndim > 1) == is_matrix],
+            "weight_decay": settings.weight_decay if is_matrix or not decoupled else 0.0,
+            # A tensor, so that a captured step sees the rate change.
+            "lr": torch.tensor(peak, device=device),
+            "peak_lr": peak,
+        }
+        for part, peak in [(learner.backbone, rate), (learner.method, rate * float(settings.head_rate_factor))]
+        for is_matrix in (True, False)
+    ]
+    return torch.optim.Adam(groups, fused=True, decoupled_weight_decay=decoupled, capturable=device.type == "cuda")

@@ -1,0 +1,96 @@
+"""Reasons to stop a run that would otherwise go on to a worthless result."""
+
+import hashlib
+
+import torch
+from pydantic import BaseModel
+
+from ltc_scale.config.schema import TrainSettings
+from ltc_scale.errors import UserError
+from ltc_scale.method.base import Method
+from ltc_scale.method.head import LtCHead
+from ltc_scale.method.scores import effective_classes
+from ltc_scale.training.ranks import Ranks
+from ltc_scale.training.step import Report
+
+RECENT_IMAGES_PER_CLASS = 20
+COLLAPSE_AFTER, COLLAPSE_LASTING, COLLAPSE_MIN_STEPS = 0.2, 0.15, 100
+"""A collapse counts after this share of the run, once it has lasted that share of it and so many steps."""
+ADJACENCY_TOLERANCE = 1e-3
+
+
+class GuardError(UserError):
+    """All ranks raise this at the same step."""
+
+    def __init__(self, ending: str, message: str) -> None:
+        super().__init__(message)
+        self.ending = ending
+
+
+class Health(BaseModel):
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    collapsed_in_a_row: int = 0
+    predicted: list[float] = []
+    """Recent target predictions, counted by class, the older ones fading."""
+
+    @property
+    def predicted_classes(self) -> float | None:
+        return effective_classes(torch.tensor(self.predicted)) if any(self.predicted) else None
+
+
+def check_step(health: Health, report: Report, settings: TrainSettings, progress: float, steps: int) -> None:
+    """Note a step in `health`, and stop the run if that is now past hope."""
+    health.skipped_steps += report.skipped
+    health.skipped_in_a_row = health.skipped_in_a_row + 1 if report.skipped else 0
+    if health.skipped_in_a_row >= settings.max_skipped:
+        raise GuardError(
+            "non_finite",
+            f"The loss or its gradient was not finite for {health.skipped_in_a_row} steps in a row, up to step "
+            f"{report.step}. None of them changed the model. Start a new run with a lower train.learning_rate.",
+        )
+    if report.skipped or not (images := float(report.predicted.sum())):
+        return
+    classes = len(report.predicted)
+    kept = 1 - images / (images + RECENT_IMAGES_PER_CLASS * classes)
+    health.predicted = (kept * torch.tensor(health.predicted or 0.0) + report.predicted).tolist()
+    in_use = health.predicted_classes or classes
+    collapsed = progress > COLLAPSE_AFTER and in_use < collapse_bound(classes)
+    health.collapsed_in_a_row = health.collapsed_in_a_row + 1 if collapsed else 0
+    if settings.stop_on_collapse and health.collapsed_in_a_row >= max(COLLAPSE_LASTING * steps, COLLAPSE_MIN_STEPS):
+        raise GuardError(
+            "collapsed",
+            f"Target predictions have collapsed: for {health.collapsed_in_a_row} steps they have used, in effect, "
+            f"{in_use:.1f} of {classes} classes. Start a new run with a lower method.self_training_weight or "
+            "train.learning_rate. If the target truly has so few classes, go on with train.stop_on_collapse=false.",
+        )
+
+
+def collapse_bound(classes: int) -> float:
+    """1.8 of 10 classes and 4.3 of 345: far below what a hard or a skewed target uses."""
+    return classes**0.25
+
+
+def compare_graphs(method: Method, ranks: Ranks) -> list[str]:
+    """Every rank's digest of its prototypes, bandwidth and pseudo-label state. A difference ends the run."""
+    digest = hashlib.sha256()
+    for name, buffer in method.named_buffers():
+        if "edge_" not in name:
+            digest.update(buffer.cpu().numpy().tobytes())
+    # Edges come from a matrix product, whose last bits differ between GPU models.
+    degrees = method.head.graph.edge_weights.sum(1).cpu() if isinstance(method.head, LtCHead) else torch.zeros(1)
+    found = ranks.gather((digest.hexdigest()[:16], degrees.tolist()))
+    first_digest, first_degrees = found[0]
+    apart = [
+        str(rank)
+        for rank, (digest_of_rank, degrees_of_rank) in enumerate(found)
+        if digest_of_rank != first_digest
+        or not torch.allclose(torch.tensor(degrees_of_rank), torch.tensor(first_degrees), *[ADJACENCY_TOLERANCE] * 2)
+    ]
+    if apart:
+        raise GuardError(
+            "ranks_disagree",
+            f"Ranks disagree: the graph of rank {', '.join(apart)} differs from that of rank 0. Suspect faulty "
+            "hardware or unlike software on the nodes. The same command resumes from the last checkpoint.",
+        )
+    return [digest_of_rank for digest_of_rank, _ in found]

@@ -1,0 +1,109 @@
+"""The training loop: the same on a CPU and a GPU, on one rank and on many."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+import torch
+
+from ltc_scale.training.assembly import Job
+from ltc_scale.training.checkpoints import CheckpointCard, Checkpoints
+from ltc_scale.training.evaluation import Evaluator, Scores
+from ltc_scale.training.guards import check_step, compare_graphs
+from ltc_scale.training.recorder import WARM_UP_STEPS, Recorder
+from ltc_scale.training.signals import StopRequest
+from ltc_scale.training.step import Notes, Report
+from ltc_scale.training.timing import StepClock
+from ltc_scale.training.watchdog import Watchdog
+
+
+@dataclass
+class Loop:
+    job: Job
+    state: CheckpointCard
+    checkpoints: Checkpoints
+    recorder: Recorder
+    evaluator: Evaluator
+    watchdog: Watchdog
+    stop: StopRequest
+    signals: set[int] = field(default_factory=set)
+    """The requests to stop that all ranks have heard."""
+    checkpoint_wanted: bool = False
+    scores: Scores | None = None
+
+    def train(self) -> None:
+        """Until the run ends or a signal stops it."""
+        job, cursor = self.job, self.state.cursor
+        clock, first_step = StepClock(job.learner.backbone, job.ranks.on_gpu), cursor.step
+        previous = None
+        for images, labels in clock.timed(job.batches(cursor)):
+            job.seed_step(cursor.step)
+            rate_factor = job.plan.rate_factor(cursor.progress)
+            current = job.step(cursor.step + 1, images, labels, float(cursor.progress), rate_factor, self._notes(clock))
+            # Reports are read a step late, so the device always has work queued.
+            if previous:
+                self._log(self._hear(previous))
+            job.plan.advance(cursor)
+            job.average.update(cursor.step)
+            previous = current
+            if self._pause_due():
+                report, previous = self._hear(current), None
+                with clock.paused():
+                    self._pause(report)
+                if self.signals:
+                    return
+            settings, warm = job.config.train, cursor.step - first_step >= WARM_UP_STEPS
+            self.watchdog.allow(settings.startup_timeout if settings.compile and not warm else settings.timeout)
+
+    def evaluate(self) -> Scores:
+        cursor = self.state.cursor
+        limit = None if cursor.progress == 1 else self.job.config.train.evaluation_images
+        self.scores = self.evaluator(self.job.average.current(cursor.step), cursor.step, limit)
+        return self.scores
+
+    def _pause_due(self) -> bool:
+        """Every rank decides alike: from the cursor, and from reports that all have heard."""
+        cursor = self.state.cursor
+        compare = self.job.ranks.world > 1 and cursor.step % self.job.config.train.compare_every == 0
+        return compare or self._checkpoint_due() or self.job.plan.evaluation_due(cursor)
+
+    def _checkpoint_due(self) -> bool:
+        cursor = self.state.cursor
+        asked = bool(self.signals) or self.checkpoint_wanted
+        return asked or cursor.progress == 1 or self.checkpoints.due_by_step(cursor.step)
+
+    def _pause(self, report: Report) -> None:
+        job, cursor = self.job, self.state.cursor
+        # Before every checkpoint too, so that a graph in dispute is never saved.
+        compare_graphs(job.learner.method, job.ranks)
+        self._log(report, self.evaluate() if cursor.progress == 1 or job.plan.evaluation_due(cursor) else None)
+        if self._checkpoint_due() and job.ranks.is_first:
+            self.checkpoints.save(self.state, job.tensors())
+        self.checkpoint_wanted = False
+
+    def _notes(self, clock: StepClock) -> Notes:
+        ranks = self.job.ranks
+        self.checkpoints.raise_if_failed()
+        return Notes(
+            stop_signal=self.stop.signal,
+            wants_checkpoint=ranks.is_first and self.checkpoints.due_by_time(),
+            step_seconds=clock.step_seconds,
+            data_wait_seconds=clock.data_wait_seconds,
+            own_seconds=clock.own_seconds,
+            gpu_memory_bytes=torch.cuda.max_memory_reserved() if ranks.on_gpu else 0,
+        )
+
+    def _hear(self, pending: Callable[[], Report]) -> Report:
+        report = pending()
+        self.signals |= {int(notes.stop_signal) for notes in report.notes} - {0}
+        self.checkpoint_wanted |= bool(report.notes[0].wants_checkpoint)
+        self.recorder.add(report)
+        progress = float(self.state.cursor.progress)
+        check_step(self.state.health, report, self.job.config.train, progress, self.job.plan.steps)
+        return report
+
+    def _log(self, report: Report, scores: Scores | None = None) -> None:
+        plan, progress = self.job.plan, self.state.cursor.progress
+        if scores or report.step == 1 or report.step % plan.settings.log_every == 0:
+            rate = plan.learning_rate * plan.rate_factor(progress - Fraction(1, plan.steps))
+            self.recorder.write(self.state.health, float(progress), rate, self.checkpoints.saved_at, scores)

@@ -1,0 +1,69 @@
+"""The run's folder: whose it is, and that only one job writes to it."""
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+from filelock import FileLock, Timeout
+
+from ltc_scale.config.loading import flat_values
+from ltc_scale.config.schema import Config
+from ltc_scale.errors import UserError
+from ltc_scale.storage import Document
+
+METRICS, RESULT, MODEL, CHECKPOINTS, ROLL_CALL = "metrics.jsonl", "result.json", "model", "checkpoints", "stalled"
+LOCK_WAIT_SECONDS = 5
+"""The ranks of a killed launcher take a moment to leave."""
+
+OPERATIONAL = (
+    *("data.shards", "data.threads", "run.dir", "monitoring.", "train.precision", "train.compile", "train.capture"),
+    *("train.checkpoint_", "train.keep_checkpoints", "train.log_every", "train.evaluation", "train.compare_every"),
+    *("train.max_skipped", "train.stop_on_collapse", "train.timeout", "train.startup_timeout"),
+)
+"""How the keys begin that may change on resume. All others are the recipe."""
+
+
+class RunCard(Document):
+    FILE: ClassVar[str] = "run.json"
+    KIND: ClassVar[str] = "run"
+
+    format_version: int = 1
+    data_checksum: str
+    config: Config
+    """As the last start resolved it."""
+
+    def identity(self) -> dict[str, Any]:
+        recipe = {key: value for key, value in flat_values(self.config).items() if not key.startswith(OPERATIONAL)}
+        recipe["model.pretrained"] = bool(self.config.model.pretrained)  # A weights file may move, or be fetched.
+        if self.config.train.steps:
+            recipe["train.epochs"] = recipe["train.min_steps"] = None
+        return {"the data's checksum": self.data_checksum[:16], **recipe}
+
+
+def claim(folder: Path, card: RunCard) -> FileLock:
+    """Lock the folder for this job, unless it holds a different run. The lock ends with the process."""
+    _refuse_other_run(folder, card)
+    lock = FileLock(folder / ".lock", thread_local=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=LOCK_WAIT_SECONDS)
+        _refuse_other_run(folder, card)
+        card.save(folder)
+    except Timeout:
+        raise UserError(f"Another job is training in {folder}. Wait for it to end, or give another run.dir.") from None
+    except OSError as error:
+        raise UserError(f"The run folder {folder} cannot be written: {error.strerror}. Give another run.dir.") from None
+    return lock
+
+
+def _refuse_other_run(folder: Path, card: RunCard) -> None:
+    holds_work = any(path.exists() for path in (folder / RESULT, folder / MODEL, folder / CHECKPOINTS))
+    holds_work |= (folder / METRICS).is_file() and (folder / METRICS).stat().st_size > 0
+    if not (folder / RunCard.FILE).exists():
+        if holds_work:
+            raise UserError(f"{folder} holds files that are not this run's. Give a new folder as run.dir.")
+        return
+    old, new = RunCard.load(folder).identity(), card.identity()
+    # A start that failed before its first step left nothing to protect, and should not block the corrected command.
+    if holds_work and (changed := [key for key in new if old[key] != new[key]]):
+        differences = "; ".join(f"{key} was {old[key]} and is now {new[key]}" for key in changed)
+        raise UserError(f"{folder} holds a different run: {differences}. Give another run.dir, or delete that folder.")
