@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: install demo test test-cluster lint bench monitor
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/ltc-scale demo
+
+test: install
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-cluster: install
+	$(BIN)/pytest --quiet -m cluster
+
+bench: install
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+monitor: install
+	monitoring/start.sh

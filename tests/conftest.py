@@ -1,0 +1,131 @@
+"""Fixtures for tests that run the real trainer: tiny shards, and ways to start it."""
+
+import io
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from PIL import Image
+
+from ltc_scale.data.sharding.build import build_shards
+from ltc_scale.data.sharding.catalogue import Catalogue
+from ltc_scale.data.sharding.files import MemoryFile
+
+ROOT = Path(__file__).parents[1]
+CLASSES = ["across", "down", "rising", "falling"]
+DOMAINS = {"blue": (0.2, 0.3, 1), "green": (0.2, 1, 0.3), "red": (1, 0.3, 0.2)}
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+# Launchers and the programs that they start are found on PATH, and test processes share the cores.
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")
+
+
+def stripes(label, tint, generator):
+    y, x = np.mgrid[:32, :32]
+    wave = np.sin([y, x, (x + y) * 0.7, (x - y) * 0.7][label] * 0.8 + generator.uniform(0, 6))
+    pixels = (wave[:, :, None] + 1) * 100 * tint + generator.uniform(0, 50, (32, 32, 3))
+    buffer = io.BytesIO()
+    Image.fromarray(pixels.astype(np.uint8)).save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+@pytest.fixture(scope="session")
+def make_shards():
+    """Stripes in four directions, a tint to each domain. `target_class` renames the class of red's nth image."""
+
+    def make(out, target_class=lambda number, name: name):
+        catalogue, generator = Catalogue(), np.random.default_rng(0)
+        for order, (domain, tint) in enumerate(DOMAINS.items()):
+            for split, count in [("train", 48 - 5 * order), ("test", 23)]:
+                for number in range(count):
+                    file = MemoryFile(stripes(number % 4, tint, generator), f"{split}{number}.png")
+                    name = CLASSES[number % 4]
+                    catalogue.add(domain, split, file, target_class(number, name) if domain == "red" else name)
+        build_shards(catalogue, out, workers=1, quiet=True)
+        return out
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def shards(make_shards, tmp_path_factory):
+    """Shared by all tests: copy it before changing it."""
+    return make_shards(tmp_path_factory.mktemp("shards") / "stripes")
+
+
+@pytest.fixture(scope="session")
+def tiny(shards):
+    """Settings for a run of a few seconds, less `run.dir`. Later settings on a command line win."""
+    return [
+        *(f"data.shards={shards}", "data.target=red", "model.backbone=digits_small", "train.batch_per_domain=4"),
+        *("train.steps=40", "train.evaluations=2", "train.log_every=1", "monitoring.port=null"),
+    ]
+
+
+@pytest.fixture(scope="session")
+def free_port():
+    def find():
+        with socket.socket() as listener:
+            listener.bind(("127.0.0.1", 0))
+            return listener.getsockname()[1]
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def start_ranks(free_port):
+    """Start `python ARGUMENTS` as real ranks with no launcher between, which spares each test its start-up."""
+
+    def start(world, *arguments, **options):
+        job = {"WORLD_SIZE": str(world), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": ROOT}
+        return [
+            subprocess.Popen(
+                [sys.executable, *map(str, arguments)],
+                env=os.environ | job | {"RANK": str(rank), "LOCAL_RANK": str(rank), "CUDA_VISIBLE_DEVICES": ""},
+                **output | options,
+            )
+            for rank in range(world)
+        ]
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def run_ranks(start_ranks):
+    """Run `python ARGUMENTS` on real ranks to a clean end, and return what they printed."""
+
+    def run(world, *arguments):
+        ranks = start_ranks(world, *arguments)
+        try:
+            output = "".join(rank.communicate(timeout=600)[0] for rank in ranks)
+        finally:
+            for rank in ranks:
+                rank.kill()
+        assert [rank.returncode for rank in ranks] == [0] * world, output
+        return output
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def finished_run(run_ranks, tiny, tmp_path_factory):
+    """The folder of an unbroken one-rank run of `tiny`. Shared by all tests: copy it before changing it."""
+    folder = tmp_path_factory.mktemp("runs") / "finished"
+    run_ranks(1, "launch/train.py", *tiny, f"run.dir={folder}")
+    return folder
