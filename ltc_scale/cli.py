@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from ltc_scale.errors import ReportedError, UserError
 
 COMMANDS = {
+    "demo": "ltc_scale.demo.command",
     "shard": "ltc_scale.data.sharding.command",
     "train": "ltc_scale.training.command",
 }

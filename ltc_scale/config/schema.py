@@ -22,6 +22,8 @@ class DataSettings(Section):
     """The side of the network's input. `auto` is 32 for the digit networks, else 224 on a GPU and 112 on a CPU."""
     mirror: Auto | bool = "auto"
     """Whether augmentation flips images. `auto` does, except with the digit networks. Turn it off for text."""
+    smallest_crop: Annotated[float, Field(ge=0.05, le=1)] = 0.6
+    """The least share of an image's area that a training view shows."""
     strong_sources: Annotated[float, Field(ge=0, le=1)] = 0.5
     """The share of source images that get the strong augmentation."""
     holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.05

@@ -11,7 +11,6 @@ import numpy as np
 
 DRAWS = 32
 """Uniform numbers for each image. Philox gives four for each step of its counter."""
-SMALLEST_CROP = float(os.environ.get("X_CROP", 0.6))
 MAX_ROTATION, MAX_SHEAR, MAX_SHIFT, MAX_LOG_ZOOM = np.radians(20), 0.25, 0.1, 0.2
 X_FOLD = float(os.environ.get("X_FOLD", 0.3))
 X_INV = float(os.environ.get("X_INV", 0.2))
@@ -42,11 +41,14 @@ def draws(seed: int, domain: int, position: int, count: int) -> np.ndarray:
     return np.random.Generator(bits).random((count, DRAWS))
 
 
-def augmented_views(uniform: np.ndarray, strong_share: np.ndarray, side: int, mirror: bool) -> Views:
+def augmented_views(
+    uniform: np.ndarray, strong_share: np.ndarray, side: int, mirror: bool, smallest_crop: float
+) -> Views:
     """Every view is cropped and perhaps mirrored. One that is strong, by chance `strong_share`, gets the rest too."""
     strong = uniform[:, 0] < strong_share
-    area = SMALLEST_CROP + (1 - SMALLEST_CROP) * uniform[:, 1:2]
-    crop_shape = np.minimum(np.sqrt(area * (4 / 3) ** ((2 * uniform[:, 2:3] - 1) * [1, -1])), 1)
+    area = smallest_crop + (1 - smallest_crop) * uniform[:, 1:2]
+    stretch = np.maximum(area, 3 / 4) ** ((2 * uniform[:, 2:3] - 1) * [1, -1])
+    crop_shape = np.minimum(np.sqrt(area * stretch), 1)
     # Rounded down, so that a crop never reaches past the image by a rounding error.
     crop_corner = 0.999 * uniform[:, 3:5] * (1 - crop_shape)
     erase_shape = X_ERASE * uniform[:, 6:8] * strong[:, None]

@@ -32,9 +32,11 @@ class BalancedOrders:
         side: int,
         mirror: bool,
         seed: int,
+        smallest_crop: float,
     ) -> None:
         self.domains = domains if target_views else domains[:-1]
         self.per_domain, self.side, self.mirror, self.seed = per_domain, side, mirror, seed
+        self.smallest_crop = smallest_crop
         self.samplers = [Sampler(images.index["shard"], seed, number) for number, images in enumerate(self.domains)]
         self.labelled = per_domain * (len(domains) - (not target_labels))
         # A target with one view is augmented as the sources are, so that BatchNorm treats all domains alike.
@@ -52,7 +54,9 @@ class BalancedOrders:
             images += domain.read(rows)
             labels.append(domain.labels[rows])
             uniform.append(draws(self.seed, number, position, self.per_domain))
-        views = augmented_views(np.concatenate(uniform)[self.image_of_view], self.strong_share, self.side, self.mirror)
+        views = augmented_views(
+            np.concatenate(uniform)[self.image_of_view], self.strong_share, self.side, self.mirror, self.smallest_crop
+        )
         return Order(images, np.concatenate(labels)[: self.labelled], self.image_of_view, views)
 
 

@@ -86,6 +86,7 @@ def assemble(config: Config, task: Task, ranks: Ranks, *, resuming: bool = False
         side=side,
         mirror=bool(data.mirror),
         seed=config.run.seed,
+        smallest_crop=data.smallest_crop,
     )
 
     torch.manual_seed(config.run.seed)

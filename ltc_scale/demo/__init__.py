@@ -1,0 +1,1 @@
+"""The demo: a synthetic DomainNet in miniature, and two runs on it."""
