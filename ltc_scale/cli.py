@@ -13,6 +13,9 @@ COMMANDS = {
     "demo": "ltc_scale.demo.command",
     "shard": "ltc_scale.data.sharding.command",
     "train": "ltc_scale.training.command",
+    "predict": "ltc_scale.inference.predict_command",
+    "evaluate": "ltc_scale.inference.evaluate_command",
+    "export": "ltc_scale.inference.export_command",
 }
 """Each module has `add_arguments(parser)` and `run(arguments)`, and imports nothing heavy until `run`."""
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ltc_scale.data.sharding.splits import SplitWriter
+from ltc_scale.data.unreadable_share import describe_share, limit_share
 from ltc_scale.errors import UserError
 from ltc_scale.storage import write_whole
 
@@ -20,16 +21,12 @@ def account_for_unreadable(out: Path, writers: dict[tuple[str, str], SplitWriter
         return []
     write_whole(out / LIST_FILE, "".join(f"{line}\n" for line in lines).encode())
     total = sum(len(writer.samples) for writer in writers.values())
-    share = f"{len(lines):,} of {total:,} files ({100 * len(lines) / total:.3g}%)"
+    share = describe_share(len(lines), total)
     listing = "".join(f"\n  {line}" for line in lines[:SHOWN]) + f"\n  The whole list is in {out / LIST_FILE}."
     for (domain, split), writer in writers.items():
         if not any(len(rows) for rows in writer.rows):
             raise UserError(
                 f"No {split} image of '{domain}' can be read. Mend or remove them. Unreadable are {share}:{listing}"
             )
-    if 100 * len(lines) > max_percent * total:
-        raise UserError(
-            f"{share} cannot be read, over the limit of {max_percent:g}%. Mend or remove them, or run again with "
-            f"--max-unreadable {-(-100 * len(lines) // total)} to leave them out:{listing}"
-        )
+    limit_share(len(lines), total, max_percent, listing)
     return [f"Left out as unreadable, {share}:{listing}"]

@@ -1,0 +1,119 @@
+"""The Python interface: load a model in one call, and classify images with it."""
+
+import os
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from ltc_scale.backbones.domain_norm import use_domain
+from ltc_scale.data.images import clean_image
+from ltc_scale.errors import UserError, suggest
+from ltc_scale.inference.classifier import Classifier
+from ltc_scale.inference.folder import ModelCard, read_model
+from ltc_scale.inference.location import find_model
+from ltc_scale.inference.squares import square, square_of_file
+
+BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**24}
+"""A CPU is fastest when a layer's output fits its cache, and a GPU when it has enough work for each kernel."""
+MAX_BATCH = 1024
+
+AnyImage = Image.Image | Tensor | str | Path
+
+
+class Prediction(NamedTuple):
+    label: str
+    confidence: float
+
+
+class Model:
+    """An image's answer does not depend on the others that it is given with."""
+
+    def __init__(self, card: ModelCard, classifier: Classifier, device: torch.device) -> None:
+        self.card, self.classifier, self.device = card, classifier, device
+        self.classes, self.domains, self.image_size = card.classes, card.domains, card.image_size
+        self.batch_size = min(MAX_BATCH, max(1, BATCH_PIXELS[device.type] // card.image_size**2))
+
+    def predict(self, images: AnyImage | Iterable[AnyImage]) -> list[Prediction]:
+        """The most likely class of each image: a list of one for a single image."""
+        return [best for batch in self._batches(images) for (best,) in self.ranked(self.classifier(batch), 1)]
+
+    def probabilities(self, images: AnyImage | Iterable[AnyImage]) -> Tensor:
+        """[images, classes], on the CPU.
+
+        An image is a Pillow image, a file's path, or an RGB tensor [3, H, W] of uint8 or of floats from 0 to 1.
+        """
+        batches = [self.classifier(batch).cpu() for batch in self._batches(images)]
+        return torch.cat(batches) if batches else torch.empty(0, len(self.classes))
+
+    def ranked(self, probabilities: Tensor, top: int) -> list[list[Prediction]]:
+        confidences, numbers = (part.tolist() for part in probabilities.topk(top))
+        return [
+            [Prediction(self.classes[number], confidence) for number, confidence in zip(*row, strict=True)]
+            for row in zip(numbers, confidences, strict=True)
+        ]
+
+    def pixels(self, squares: list[np.ndarray]) -> Tensor:
+        """The classifier's input from uint8 squares [side, side, 3], which reach a GPU at a quarter of the size."""
+        return torch.from_numpy(np.stack(squares)).to(self.device).permute(0, 3, 1, 2) / 255
+
+    def _batches(self, images: AnyImage | Iterable[AnyImage]) -> Iterator[Tensor]:
+        is_many = images.ndim == 4 if isinstance(images, Tensor) else isinstance(images, Iterable)
+        inputs = map(self._input, images if is_many and not isinstance(images, str) else [images])  # type: ignore
+        while batch := list(islice(inputs, self.batch_size)):
+            yield torch.cat(batch).contiguous(memory_format=torch.channels_last)
+
+    def _input(self, image: object) -> Tensor:
+        if isinstance(image, Tensor):
+            pixels = _unit_range(image.detach().to(self.device))[None]
+            return F.interpolate(pixels, (self.image_size,) * 2, mode="bilinear", antialias=True)
+        if isinstance(image, Image.Image):
+            return self.pixels([square(clean_image(image), self.image_size)])
+        if not isinstance(image, str | os.PathLike):
+            raise UserError(f"Give Pillow images, paths or tensors, not {type(image).__name__}.")
+        read = square_of_file(Path(image), self.image_size, self.card.shorter_side)
+        if isinstance(read, str):
+            raise UserError(f"{image} cannot be read: {read}. Mend it, or leave it out.")
+        return self.pixels([read])
+
+
+def load_model(folder: str | Path, *, device: str | torch.device | None = None, domain: str | None = None) -> Model:
+    """Load a model folder, or the model of a run's folder.
+
+    `device` is by default a GPU, if there is one. `domain` names the domain that the images will come from, whose
+    BatchNorm statistics are used: by default the target.
+    """
+    chosen = _device(device)
+    card, backbone, head = read_model(find_model(folder))
+    if domain is not None:
+        if domain not in card.domains:
+            raise UserError(f"The model knows no domain '{domain}'. {suggest(domain, card.domains)}")
+        use_domain(backbone, card.domains.index(domain))
+    return Model(card, Classifier(card, backbone, head, chosen), chosen)
+
+
+def _device(wanted: str | torch.device | None) -> torch.device:
+    gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+    name = str(wanted or ("cuda" if gpus else "cpu"))
+    if name == "cuda" and gpus:
+        name = gpus[torch.cuda.current_device()]
+    if name not in ("cpu", *gpus):
+        raise UserError(f"There is no device '{name}' here. Choose from: {', '.join(['cpu', *gpus])}.")
+    return torch.device(name)
+
+
+def _unit_range(image: Tensor) -> Tensor:
+    if image.ndim != 3 or len(image) != 3 or not image.numel():
+        raise UserError(f"A tensor must be [3, H, W] or [B, 3, H, W], and this image is {list(image.shape)}.")
+    if image.dtype == torch.uint8:
+        return image / 255
+    # A little overshoot is what bicubic resizing leaves.
+    if not image.is_floating_point() or not ((image - 0.5).abs() <= 0.75).all():
+        raise UserError("A tensor must hold uint8, or floats from 0 to 1. Do not normalise it: the model does.")
+    return image.float()

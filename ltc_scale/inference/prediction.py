@@ -1,0 +1,57 @@
+"""From image files to CSV rows, a batch at a time."""
+
+import sys
+from collections.abc import Generator
+from contextlib import closing
+from functools import partial
+from itertools import chain, islice
+from typing import BinaryIO
+
+import numpy as np
+from tqdm import tqdm
+
+from ltc_scale.csv_lines import csv_line, starts_formula
+from ltc_scale.data.sharding.catalogue import printable
+from ltc_scale.data.sharding.workers import Workers
+from ltc_scale.data.unreadable_share import describe_share, limit_share
+from ltc_scale.errors import UserError
+from ltc_scale.inference.model import Model
+from ltc_scale.inference.squares import square_of_file
+
+
+def write_predictions(
+    model: Model, files: list[str], out: BinaryIO, top: int, max_unreadable: float, workers: int | None
+) -> int:
+    """Returns the number of rows. Unreadable files are named on standard error as they are met."""
+    top, rows = min(top, len(model.classes)), 0
+    further = [f"{column}_{rank}" for rank in range(2, top + 1) for column in ("label", "confidence")]
+    out.write(csv_line(["path", "label", "confidence", *further]))
+    with closing(_readable(model, files, workers, progress=not out.isatty())) as readable:
+        while batch := list(islice(readable, model.batch_size)):
+            probabilities = model.classifier(model.pixels([square for _, square in batch]))
+            for (path, _), ranking in zip(batch, model.ranked(probabilities, top), strict=True):
+                cells = chain.from_iterable((label, f"{confidence:.4f}") for label, confidence in ranking)
+                # Unlike an apostrophe, this leaves a path that still leads to the file.
+                out.write(csv_line([f"./{path}" if starts_formula(path) else path, *cells]))
+            out.flush()
+            rows += len(batch)
+    if not rows:
+        raise UserError("No file could be read. Mend those named above, or give others.")
+    limit_share(len(files) - rows, len(files), max_unreadable, " they are named above.")
+    if rows < len(files):
+        print(f"Left out as unreadable: {describe_share(len(files) - rows, len(files))}.", file=sys.stderr)
+    return rows
+
+
+def _readable(
+    model: Model, files: list[str], workers: int | None, progress: bool
+) -> Generator[tuple[str, np.ndarray], None, None]:
+    """Processes decode, as threads would keep the interpreter from launching a GPU's kernels."""
+    decode = partial(square_of_file, side=model.image_size, shorter_side=model.card.shorter_side)
+    with closing(Workers(workers)) as pool:
+        shown = tqdm(files, unit=" images", leave=False, disable=None if progress else True)
+        for path, read in zip(shown, pool.map(decode, files), strict=True):
+            if isinstance(read, str):
+                tqdm.write(f"Unreadable: {printable(path)}: {read}", file=sys.stderr)
+            else:
+                yield path, read
