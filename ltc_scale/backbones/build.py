@@ -63,9 +63,15 @@ def _build(name: str, image_size: int, pretrained: bool | Path) -> tuple[nn.Modu
     options: dict = {"num_classes": 0}
     if timm.models.get_pretrained_cfg(name).fixed_input_size:
         options["img_size"] = image_size
+    with torch.random.fork_rng(devices=[], enabled=bool(pretrained)):
+        fresh = timm.create_model(name, **options)
     if isinstance(pretrained, Path):
         options["pretrained_cfg_overlay"] = {"file": str(pretrained), "custom_load": False}
-    model = timm.create_model(name, pretrained=bool(pretrained), **options)
+    model = timm.create_model(name, pretrained=True, **options) if pretrained else fresh
+    # timm passes over layers that a file lacks. They then keep the values that the same seed gave the fresh model.
+    for (layer, weight), start in zip(model.named_parameters(), fresh.parameters(), strict=True):
+        if pretrained and weight.min() < weight.max() and torch.equal(weight, start):
+            raise ValueError(f"it lacks {layer}")
     settings = timm.data.resolve_model_data_config(model)
     return model, tuple(settings["mean"]), tuple(settings["std"])
 

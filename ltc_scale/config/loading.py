@@ -1,6 +1,7 @@
 """From a JSON file or a preset, and `section.key=value` overrides, to a validated configuration."""
 
 import json
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -31,10 +32,12 @@ def load_config(source: str | Path | None, overrides: Iterable[str] = ()) -> Con
         config = Config.model_validate_json(json.dumps(sections), strict=True)
     except ValidationError as error:
         key = ".".join(map(str, error.errors()[0]["loc"][:2]))
+        if key not in values:
+            raise UserError("The settings are nested too deeply, or hold text that is not Unicode.") from None
         raise _wrong_value(key, values[key], error) from None
     for settings, name in [(config.data, "shards"), (config.run, "dir"), (config.model, "pretrained")]:
         if isinstance(path := getattr(settings, name), Path):
-            setattr(settings, name, path.expanduser())
+            setattr(settings, name, Path(os.path.expanduser(path)))  # noqa: PTH111 - Path's raises on "~x"
     if config.run.dir is None and config.data.shards and config.data.target:
         config.run.dir = _default_run_dir(config, Path(source).stem if source else config.data.shards.resolve().name)
     return config

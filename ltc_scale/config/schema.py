@@ -14,6 +14,8 @@ Auto = Literal["auto"]
 class DataSettings(Section):
     shards: Path | None = None
     """The folder that `ltc-scale shard` wrote."""
+    stage: Path | None = None
+    """A folder on each node's own disk, to which the shards are copied before training if they fit."""
     target: str | None = None
     """The domain to adapt to. Its labels, if it has any, serve scoring only."""
     sources: list[str] | None = None
@@ -22,7 +24,8 @@ class DataSettings(Section):
     """The side of the network's input. `auto` is 32 for the digit networks, else 224 on a GPU and 112 on a CPU."""
     mirror: Auto | bool = "auto"
     """Whether augmentation flips images. `auto` does, except with the digit networks. Turn it off for text."""
-    smallest_crop: Annotated[float, Field(ge=0.05, le=1)] = 0.6
+    # From this floor up, a crop is over half of each side, and so holds a pixel of even the thinnest image.
+    smallest_crop: Annotated[float, Field(ge=0.35, le=1)] = 0.6
     """The least share of an image's area that a training view shows."""
     strong_sources: Annotated[float, Field(ge=0, le=1)] = 0.5
     """The share of source images that get the strong augmentation."""

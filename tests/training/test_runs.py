@@ -1,0 +1,69 @@
+"""Whole runs, as a user starts them."""
+
+import json
+
+import pytest
+
+from ltc_scale.reporting.history import read_history
+from tests.conftest import CLASSES
+
+SEVERAL_RUNS = """
+import json, sys
+from ltc_scale.cli import main
+sys.exit(max(main(["train", *settings]) for settings in json.loads(sys.argv[1])))
+"""
+
+
+def result_of(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+def test_a_run_learns_and_leaves_its_files(finished_run):
+    result = result_of(finished_run)
+    assert result["target_accuracy"] > 90 and min(result["source_accuracy"].values()) > 90
+    assert (result["steps"], result["resumed_from"], result["graph_nodes"]) == (40, 0, 12)
+    assert 0.1 < result["neighbour_weight"] < 0.7
+    assert 0.3 < result["target_score"] <= 1
+    assert [record.step for record in read_history(finished_run / "metrics.jsonl")] == list(range(1, 41))
+    assert sorted(path.name for path in (finished_run / "model").iterdir()) == ["model.json", "weights.safetensors"]
+
+
+def test_target_labels_never_touch_the_weights(finished_run, make_shards, run_ranks, tiny, tmp_path):
+    scrambled = make_shards(tmp_path / "scrambled", lambda number, name: CLASSES[number * number % 7 % 4])
+    bare = make_shards(tmp_path / "bare", lambda number, name: None)
+    runs = [[*tiny, f"data.shards={shards}", f"run.dir={shards}-run"] for shards in (scrambled, bare)]
+    # Nor does how often the run is scored.
+    runs[1].append("train.evaluations=3")
+    run_ranks(1, "-c", SEVERAL_RUNS, json.dumps(runs))
+
+    weights = (finished_run / "model/weights.safetensors").read_bytes()
+    for name in ("scrambled-run", "bare-run"):
+        assert (tmp_path / name / "model/weights.safetensors").read_bytes() == weights
+    assert result_of(tmp_path / "scrambled-run")["target_accuracy"] < 60
+    assert result_of(tmp_path / "bare-run")["target_accuracy"] is None
+
+
+def test_every_baseline_and_the_papers_settings_learn_on_the_same_loop(run_ranks, tiny, tmp_path):
+    variants = {name: [f"method.name={name}"] for name in ("source_only", "dann", "m3sda", "oracle")}
+    variants["no_graph"] = ["method.graph=false"]
+    variants["one_source"] = ["data.sources=green"]
+    variants["paper"] = ["--config", "paper/digits5", "train.learning_rate=0.01"]
+    runs = [[*settings, *tiny, f"run.dir={tmp_path / name}"] for name, settings in variants.items()]
+    run_ranks(1, "-c", SEVERAL_RUNS, json.dumps(runs))
+
+    results = {name: result_of(tmp_path / name) for name in variants}
+    assert all(min(result["source_accuracy"].values()) > 70 for result in results.values())
+    assert [name for name, result in results.items() if result["uses_target_labels"]] == ["oracle"]
+    assert {name: result["graph_nodes"] for name, result in results.items() if result["graph_nodes"]} == {
+        "one_source": 8,
+        "paper": 12,
+    }
+
+
+def test_ranks_score_each_image_exactly_once(run_ranks, tiny, tmp_path):
+    run_ranks(2, "launch/train.py", *tiny, "train.steps=4", f"run.dir={tmp_path}")
+    result = result_of(tmp_path)
+    right = result["target_accuracy"] / 100 * 23
+    assert result["target_images"] == 23
+    assert right == pytest.approx(round(right))
+    assert len(result["graph_digests"]) == 2 and len(set(result["graph_digests"])) == 1
