@@ -34,6 +34,8 @@ class Record(BaseModel):
     """Since the run began."""
     images_per_second: float | None = None
     """On all ranks together. An image counts once, however many views show it."""
+    mean_images_per_second: float | None = None
+    """Since the job began, less its first steps."""
     views_per_second: float | None = None
     step_seconds: float | None = None
     data_wait_seconds: float | None = None
@@ -50,6 +52,8 @@ class Record(BaseModel):
     """For source images, the share of neighbour weight that lies on their own class."""
     predicted_classes: float | None = None
     """How many classes recent target predictions use, in effect."""
+    collapsed_steps: int | None = None
+    """Steps in a row in which that has been few enough to count as a collapse."""
     accuracy: dict[str, float] | None = None
     """In percent by domain, at steps with an evaluation: held-out images for a source."""
     target_score: float | None = None

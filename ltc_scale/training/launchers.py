@@ -1,8 +1,18 @@
 """Which rank this process is, under deepspeed, torchrun, accelerate, srun or no launcher at all."""
 
 import os
+import re
+import signal
 import subprocess
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
+
+import psutil
+
+LAUNCHERS = ("deepspeed", "deepspeed.launcher.launch", "torchrun", "torch.distributed.run", "accelerate")
 
 
 class Place(NamedTuple):
@@ -32,5 +42,31 @@ def export_place(place: Place) -> None:
     env.update(LOCAL_WORLD_SIZE=str(place.local_world))
     if place.world > 1 and "MASTER_ADDR" not in env and "SLURM_STEP_NODELIST" in env:
         hosts = subprocess.check_output(["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]], text=True)
-        env["MASTER_ADDR"] = hosts.split()[0]
+        node = subprocess.check_output(["scontrol", "show", "node", hosts.split()[0]], text=True)
+        env["MASTER_ADDR"] = re.findall(r"NodeAddr=(\S+)", node)[0]
         env.setdefault("MASTER_PORT", str(20000 + int(env["SLURM_JOB_ID"]) % 10000))
+
+
+def follow_launchers() -> None:
+    """A signal kills some launchers outright. Their ranks then send themselves SIGTERM, and so leave no orphans."""
+    launchers = []
+    with suppress(psutil.Error):
+        for ancestor in psutil.Process().parents():
+            if not any(Path(word).name in LAUNCHERS for word in ancestor.cmdline()[:4]):
+                break
+            launchers.append(ancestor)
+
+    def watch() -> None:
+        while all(map(_is_alive, launchers)):
+            time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    if launchers:
+        threading.Thread(target=watch, name="launchers", daemon=True).start()
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

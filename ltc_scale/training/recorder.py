@@ -53,6 +53,7 @@ class Recorder:
             learning_rate=rate,
             skipped_steps=health.skipped_steps,
             predicted_classes=health.predicted_classes,
+            collapsed_steps=health.collapsed_in_a_row,
             checkpoint_time=checkpoint_time,
             **values,
         )
@@ -67,6 +68,7 @@ class Recorder:
         step_seconds, memory = by_rank("step_seconds"), by_rank("gpu_memory_bytes")
         return {
             "images_per_second": self.images_per_step / step_seconds[0],
+            "mean_images_per_second": self.images_per_second,
             "views_per_second": self.views_per_step / step_seconds[0],
             "step_seconds": step_seconds[0],
             "data_wait_seconds": max(by_rank("data_wait_seconds")),

@@ -2,6 +2,7 @@
 
 import signal
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,9 +11,11 @@ import torch.distributed as dist
 from ltc_scale.config.automatic import resolve
 from ltc_scale.config.schema import Config
 from ltc_scale.data.task import Task
-from ltc_scale.errors import ReportedError, UserError
+from ltc_scale.errors import UserError
 from ltc_scale.inference.folder import ModelCard, save_model
 from ltc_scale.reporting.history import HistorySink, read_history
+from ltc_scale.reporting.prometheus import PrometheusSink
+from ltc_scale.reporting.prometheus_metrics import Vitals
 from ltc_scale.reporting.records import RunFacts, Sink
 from ltc_scale.reporting.result import Result
 from ltc_scale.reporting.terminal import TerminalSink
@@ -26,6 +29,7 @@ from ltc_scale.training.loop import Loop
 from ltc_scale.training.ranks import Ranks, join_ranks
 from ltc_scale.training.recorder import Recorder
 from ltc_scale.training.signals import StopRequest, exit_status
+from ltc_scale.training.staging import stage
 from ltc_scale.training.watchdog import Watchdog
 
 
@@ -40,7 +44,7 @@ def run_training(config: Config, task: Task, stop: StopRequest) -> int:
         ranks.on_first(lambda: stack.callback(run_folder.claim(folder, card).release) and None)
         if ranks.on_first(lambda: _already_finished(folder)):
             return 0
-        watchdog = Watchdog(folder / run_folder.ROLL_CALL, ranks, config.train.startup_timeout, stop.request)
+        watchdog = Watchdog(folder / run_folder.ROLL_CALL, ranks, config.train.startup_timeout)
         stack.callback(watchdog.close)
         try:
             return _train(config, task, ranks, folder, watchdog, stop)
@@ -51,10 +55,7 @@ def run_training(config: Config, task: Task, stop: StopRequest) -> int:
         except RuntimeError as error:
             if ranks.world == 1 or not (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
                 raise
-            watchdog.beat()
-            culprit, speaks = watchdog.roll_call()
-            message = f"The job lost {culprit or 'a rank'}. The same command resumes from the last checkpoint."
-            raise (UserError if speaks else ReportedError)(message) from None
+            watchdog.end_job()
 
 
 def _already_finished(folder: Path) -> bool:
@@ -67,6 +68,9 @@ def _already_finished(folder: Path) -> bool:
 
 
 def _train(config: Config, task: Task, ranks: Ranks, folder: Path, watchdog: Watchdog, stop: StopRequest) -> int:
+    if scratch := config.data.stage:
+        task = ranks.together(partial(stage, task, scratch))
+        watchdog.beat()
     checkpoints = Checkpoints(folder / run_folder.CHECKPOINTS, config.train)
     newest = ranks.on_first(checkpoints.newest_whole)
     job = assemble(config, task, ranks, resuming=newest is not None)
@@ -74,7 +78,7 @@ def _train(config: Config, task: Task, ranks: Ranks, folder: Path, watchdog: Wat
     ranks.copy_from_first(job.tensors().values())
 
     facts = run_facts(job, state.cursor)
-    sinks = _open_sinks(job, facts, folder) if ranks.is_first else []
+    sinks = _open_sinks(job, facts, folder, watchdog, checkpoints) if ranks.is_first else []
     orders = job.orders
     recorder = Recorder(sinks, orders.image_count * ranks.world, orders.view_count * ranks.world, facts.last_step)
     evaluator = Evaluator(
@@ -108,9 +112,15 @@ def _train(config: Config, task: Task, ranks: Ranks, folder: Path, watchdog: Wat
             ranks.gather(None)  # A launcher ends all ranks when one exits non-zero, so none leaves early.
 
 
-def _open_sinks(job: Job, facts: RunFacts, folder: Path) -> list[Sink]:
+def _open_sinks(job: Job, facts: RunFacts, folder: Path, watchdog: Watchdog, checkpoints: Checkpoints) -> list[Sink]:
     print(banner(job, facts), flush=True)
-    return [HistorySink(folder / run_folder.METRICS, facts.first_step), TerminalSink(facts)]
+    history = HistorySink(folder / run_folder.METRICS, facts.first_step)
+    prometheus = PrometheusSink(
+        facts, job.config.monitoring, lambda: Vitals(watchdog.quiet_seconds, watchdog.allowance, checkpoints.saved_at)
+    )
+    for record in read_history(history.path):  # So that a resumed run shows its accuracy before it is scored again.
+        prometheus.write(record)
+    return [history, TerminalSink(facts), prometheus]
 
 
 def _finish(loop: Loop, facts: RunFacts, folder: Path) -> None:
@@ -145,7 +155,7 @@ def _finish(loop: Loop, facts: RunFacts, folder: Path) -> None:
             result.save(folder)
         except OSError as error:
             raise UserError(
-                f"The model could not be written to {folder}: {error.strerror}. Make room, and the same command ends it."
+                f"The model could not be written to {folder}: {error.strerror}. Make room, and run the command again."
             ) from None
         print(f"\n{result.summary()} The model is in {folder / run_folder.MODEL}.", flush=True)
 

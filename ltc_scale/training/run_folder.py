@@ -10,12 +10,13 @@ from ltc_scale.config.schema import Config
 from ltc_scale.errors import UserError
 from ltc_scale.storage import Document
 
-METRICS, RESULT, MODEL, CHECKPOINTS, ROLL_CALL = "metrics.jsonl", "result.json", "model", "checkpoints", "stalled"
+METRICS, RESULT, MODEL, CHECKPOINTS, ROLL_CALL = "metrics.jsonl", "result.json", "model", "checkpoints", ".roll-call"
 LOCK_WAIT_SECONDS = 5
 """The ranks of a killed launcher take a moment to leave."""
 
 OPERATIONAL = (
-    *("data.shards", "data.threads", "run.dir", "monitoring.", "train.precision", "train.compile", "train.capture"),
+    *("data.shards", "data.stage", "data.threads", "run.dir", "monitoring."),
+    *("train.precision", "train.compile", "train.capture"),
     *("train.checkpoint_", "train.keep_checkpoints", "train.log_every", "train.evaluation", "train.compare_every"),
     *("train.max_skipped", "train.stop_on_collapse", "train.timeout", "train.startup_timeout"),
 )
@@ -41,12 +42,12 @@ class RunCard(Document):
 
 def claim(folder: Path, card: RunCard) -> FileLock:
     """Lock the folder for this job, unless it holds a different run. The lock ends with the process."""
-    _refuse_other_run(folder, card)
+    refuse_other_run(folder, card)
     lock = FileLock(folder / ".lock", thread_local=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=LOCK_WAIT_SECONDS)
-        _refuse_other_run(folder, card)
+        refuse_other_run(folder, card)
         card.save(folder)
     except Timeout:
         raise UserError(f"Another job is training in {folder}. Wait for it to end, or give another run.dir.") from None
@@ -55,7 +56,7 @@ def claim(folder: Path, card: RunCard) -> FileLock:
     return lock
 
 
-def _refuse_other_run(folder: Path, card: RunCard) -> None:
+def refuse_other_run(folder: Path, card: RunCard) -> None:
     holds_work = any(path.exists() for path in (folder / RESULT, folder / MODEL, folder / CHECKPOINTS))
     holds_work |= (folder / METRICS).is_file() and (folder / METRICS).stat().st_size > 0
     if not (folder / RunCard.FILE).exists():

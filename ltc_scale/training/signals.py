@@ -9,7 +9,7 @@ TRY_AGAIN = 75
 
 class StopRequest:
     def __init__(self) -> None:
-        """SIGUSR1 would kill the process, so it is caught from the start. The others may, until there is work to lose."""
+        """SIGUSR1 is caught from the start. The others may kill the process until there is work to lose."""
         self.signal = 0
         signal.signal(signal.SIGUSR1, self._note)
 
@@ -17,13 +17,10 @@ class StopRequest:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._note)
 
-    def request(self, number: int) -> None:
+    def _note(self, number: int, _: FrameType | None) -> None:
         # Being cancelled outranks the time limit's warning: a cancelled job must not requeue itself.
         if number != signal.SIGUSR1 or not self.signal:
             self.signal = number
-
-    def _note(self, number: int, _: FrameType | None) -> None:
-        self.request(number)
 
 
 def exit_status(signals: set[int]) -> int:

@@ -1,39 +1,46 @@
-"""Ends a job that has stopped making progress, and names the rank at fault."""
+"""Ends a job that has lost a rank or stopped making progress, and names the rank at fault."""
 
 import faulthandler
 import os
 import shutil
-import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple, NoReturn
 
-import psutil
 import torch.distributed as dist
 
 from ltc_scale.training.ranks import Ranks
 
-ROLL_CALL_SECONDS = 3
-LAUNCHERS = ("deepspeed", "deepspeed.launcher.launch", "torchrun", "torch.distributed.run", "accelerate")
+POLL_SECONDS = 1
+ROLL_CALL_SECONDS = 5
+FROZEN_EXTRA_SECONDS = 30
+
+
+class Answer(NamedTuple):
+    collectives: int
+    """How many this rank has begun."""
+    timed_out: bool
 
 
 class Watchdog:
-    """When a job stalls, each rank that can notes in the run's folder how many collectives it has begun.
+    """A rank that is in trouble calls the roll in a shared folder, and every rank that can answers there.
 
-    The rank at fault leaves no note, or is behind the others.
+    The rank at fault gives no answer, or has begun fewer collectives than the others.
     """
 
-    def __init__(self, folder: Path, ranks: Ranks, allowance: float, stop: Callable[[int], None]) -> None:
-        self.folder, self.ranks, self.allowance, self.stop = folder, ranks, allowance, stop
-        self.launchers = _launchers()
-        self.last_beat, self.closed = time.monotonic(), threading.Event()
-        if ranks.is_first:
-            shutil.rmtree(folder, ignore_errors=True)
+    def __init__(self, folder: Path, ranks: Ranks, allowance: float) -> None:
+        self.folder, self.ranks, self.allowance = folder, ranks, allowance
+        ranks.on_first(self._clear_roll)
+        self.last_beat, self.closed, self.ending = time.monotonic(), threading.Event(), threading.Lock()
         self.thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self.thread.start()
+
+    @property
+    def quiet_seconds(self) -> float:
+        return time.monotonic() - self.last_beat
 
     def beat(self) -> None:
         self.last_beat = time.monotonic()
@@ -47,58 +54,60 @@ class Watchdog:
         self.thread.join()
         faulthandler.cancel_dump_traceback_later()
 
-    def roll_call(self) -> tuple[str | None, bool]:
-        """Who is at fault, if that can be known, and whether this rank is the one to say so."""
-        if self.ranks.world == 1:
-            return "rank 0", True
-        begun = {self.ranks.rank: dist.group.WORLD._get_sequence_number_for_group()}  # type: ignore[union-attr]
-        with suppress(OSError, ValueError):
-            self.folder.mkdir(exist_ok=True)
-            (self.folder / str(self.ranks.rank)).write_text(str(begun[self.ranks.rank]))
-            time.sleep(ROLL_CALL_SECONDS)
-            begun |= {int(note.name): int(note.read_text()) for note in self.folder.iterdir()}
-        silent = [rank for rank in range(self.ranks.world) if rank not in begun]
-        behind = [rank for rank in sorted(begun) if begun[rank] == min(begun.values()) < max(begun.values())]
-        culprits = silent or behind
-        return f"rank {', '.join(map(str, culprits))}" if culprits else None, self.ranks.rank == min(begun)
+    def end_job(self, *, timed_out: bool = False) -> NoReturn:
+        """Leaves without unwinding, which could wait for ever on the collective that has failed."""
+        with self.ending:
+            answers = self._call_roll(timed_out)
+            if self.ranks.rank == min(answers):
+                with suppress(OSError):
+                    print(f"\nError: {self._verdict(answers)}", file=sys.stderr, flush=True)
+            else:
+                time.sleep(3 * POLL_SECONDS)  # The first exit makes the launcher end all ranks, the speaker among them.
+            os._exit(1)
 
     def _watch(self) -> None:
-        while not self.closed.wait(0.5):
+        while not self.closed.wait(POLL_SECONDS):
             # A hang that holds the interpreter's lock stops this thread too; this timer does not need the lock.
-            faulthandler.dump_traceback_later(self.allowance + 30, exit=True, file=sys.__stderr__ or sys.stderr)
-            if not all(map(_is_alive, self.launchers)):
-                self.stop(signal.SIGTERM)
-            if time.monotonic() - self.last_beat > self.allowance:
-                self._give_up()
+            faulthandler.dump_traceback_later(self.allowance + FROZEN_EXTRA_SECONDS, exit=True, file=2)
+            if self.quiet_seconds > self.allowance:
+                self.end_job(timed_out=True)
+            if self.ranks.world > 1 and self._answers():
+                self.end_job()
 
-    def _give_up(self) -> None:
-        culprit, speaks = self.roll_call()
-        if speaks:
-            print(
-                f"\nError: no progress for {self.allowance:g} s: {culprit or 'a rank or the network'} is not "
-                "responding. The same command resumes from the last checkpoint. If steps can be this slow, raise "
-                "train.timeout.",
-                file=sys.stderr,
-                flush=True,
-            )
-        else:
-            time.sleep(1)  # The first exit makes the launcher end all ranks, the speaker among them.
-        os._exit(1)
+    def _clear_roll(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        if self.ranks.world > 1:
+            self.folder.mkdir(exist_ok=True)
+
+    def _call_roll(self, timed_out: bool) -> dict[int, Answer]:
+        if self.ranks.world == 1:
+            return {0: Answer(0, timed_out)}
+        own = Answer(dist.group.WORLD._get_sequence_number_for_group(), timed_out)  # type: ignore[union-attr]
+        with suppress(OSError):
+            # All in the name, so that it is never read half written, and needs no room on a full disk.
+            (self.folder / f"{self.ranks.rank}-{own.collectives}-{own.timed_out:d}").touch()
+        time.sleep(ROLL_CALL_SECONDS)
+        return self._answers() | {self.ranks.rank: own}
+
+    def _answers(self) -> dict[int, Answer]:
+        with suppress(OSError, ValueError):
+            notes = [map(int, note.name.split("-")) for note in self.folder.iterdir()]
+            return {rank: Answer(collectives, bool(timed_out)) for rank, collectives, timed_out in notes}
+        return {}
+
+    def _verdict(self, answers: dict[int, Answer]) -> str:
+        silent = [rank for rank in range(self.ranks.world) if rank not in answers]
+        counts = {rank: answer.collectives for rank, answer in sorted(answers.items())}
+        behind = [rank for rank, count in counts.items() if count == min(counts.values()) < max(counts.values())]
+        remedy = "The same command resumes from the last checkpoint."
+        if not any(answer.timed_out for answer in answers.values()):
+            return f"The job lost {_names(silent) or 'the network between its ranks'}. {remedy}"
+        culprit = _names(silent or behind) or ("rank 0" if self.ranks.world == 1 else "a rank or the network")
+        return (
+            f"No progress for {self.allowance:g} s: {culprit} is not responding. {remedy} If the job can be this slow, "
+            "raise train.timeout, or train.startup_timeout for its start."
+        )
 
 
-def _launchers() -> list[psutil.Process]:
-    """A signal kills some launchers outright, and their ranks would train on as orphans."""
-    found = []
-    with suppress(psutil.Error):
-        for ancestor in psutil.Process().parents():
-            if not any(Path(word).name in LAUNCHERS for word in ancestor.cmdline()[:4]):
-                break
-            found.append(ancestor)
-    return found
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+def _names(ranks: list[int]) -> str:
+    return f"rank {', '.join(map(str, ranks))}" if ranks else ""

@@ -1,0 +1,7 @@
+apiVersion: 1
+
+providers:
+  - name: ltc-scale
+    type: file
+    options:
+      path: /dashboards
