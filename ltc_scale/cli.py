@@ -13,9 +13,13 @@ COMMANDS = {
     "demo": "ltc_scale.demo.command",
     "shard": "ltc_scale.data.sharding.command",
     "train": "ltc_scale.training.command",
+    "check": "ltc_scale.training.check_command",
+    "weights": "ltc_scale.backbones.weights_command",
     "predict": "ltc_scale.inference.predict_command",
     "evaluate": "ltc_scale.inference.evaluate_command",
     "export": "ltc_scale.inference.export_command",
+    "sweep": "ltc_scale.sweep.command",
+    "config": "ltc_scale.config.reference",
 }
 """Each module has `add_arguments(parser)` and `run(arguments)`, and imports nothing heavy until `run`."""
 

@@ -1,0 +1,1 @@
+"""Targets × seeds × settings, and the table of their results."""

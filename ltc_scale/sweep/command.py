@@ -1,0 +1,78 @@
+"""Train targets × seeds × settings, and write their table. The same command again resumes the sweep."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ltc_scale.errors import UserError
+
+if TYPE_CHECKING:
+    from ltc_scale.sweep.definition import Sweep
+
+MAX_JOBS = 1000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--config", metavar="FILE", help="a sweep file, a shipped sweep such as table7_pacs, or what `train` takes")
+    add("overrides", nargs="*", metavar="key=value", help="settings for all runs; a row's own settings win")
+    add("--targets", metavar="A,B", type=names, help="default: the file's, or else every domain with labels")
+    add("--seeds", metavar="0,1", type=numbers, help="default: the file's, or else 0,1,2")
+    add("--vary", metavar="KEY=A,B", action="append", default=[], help="repeat each row for these values; may repeat")
+    add("--base", metavar="FILE_OR_PRESET", help="the configuration to build on, in place of the file's")
+    add("--out", metavar="DIR", type=Path, help="the folder for runs and tables (default: runs/sweeps/NAME)")
+    add("--jobs", metavar="N", type=int, help="runs at a time (default: 1 on each GPU; under SLURM, no limit)")
+    add("--gpus", metavar="0,1", type=names, default=[], help="spread local runs over these GPUs, one GPU a run")
+    mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--dry-run", action="store_true", help="check and list the runs, and write nothing")
+    mode("--table-only", action="store_true", help="write the table of what has finished, and train nothing")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from ltc_scale.sweep.folder import adopt, locked, write_configs
+    from ltc_scale.sweep.local import train_locally
+    from ltc_scale.sweep.plan import plan_runs
+    from ltc_scale.sweep.summary import summarise
+
+    if arguments.jobs is not None and not 1 <= arguments.jobs <= MAX_JOBS:
+        raise UserError(f"--jobs is {arguments.jobs}. Give a number from 1 to {MAX_JOBS:,}.")
+    name = Path((arguments.config or "sweep").removeprefix("configs/").replace("paper/", "paper_")).stem
+    sweep, out = _sweep(arguments), arguments.out or Path("runs", "sweeps", name)
+    runs = plan_runs(sweep, arguments.overrides, out)
+    # Seed by seed, so that a sweep cut short has a value in every cell.
+    pending = sorted((each for each in runs if not each.result()), key=lambda each: sweep.seeds.index(each.seed))
+    if arguments.dry_run:
+        print(*(each.folder for each in pending), f"{len(pending)} of {len(runs)} runs are still to train.", sep="\n")
+        return
+    adopt(out)
+    failed = []
+    if pending and not arguments.table_only:
+        with locked(out):
+            write_configs(pending)
+            failed = train_locally(pending, arguments.jobs or 1, arguments.gpus)
+    summarise(sweep.title or name, runs, out)
+    if failed:
+        raise UserError(
+            f"{len(failed)} of {len(runs)} runs failed: see {failed[0].log}. The same command retries them."
+        )
+
+
+def _sweep(arguments: argparse.Namespace) -> "Sweep":
+    from ltc_scale.sweep.definition import Sweep, read_sweep
+
+    sweep = read_sweep(arguments.config) if arguments.config else Sweep()
+    for key, _, values in (text.partition("=") for text in arguments.vary):
+        if not values:
+            raise UserError(f"--vary {key} has no values. Write it as --vary method.graph=true,false.")
+        for row in sweep.rows:
+            row.vary[key] = values.split(",")
+    given = {key: value for key in ("targets", "seeds", "base") if (value := getattr(arguments, key))}
+    return sweep.model_copy(update=given)
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def numbers(text: str) -> list[int]:
+    return list(map(int, text.split(",")))
