@@ -1,10 +1,30 @@
 """The one place where the method's statistics cross ranks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+MIN_ROUNDED_ELEMENTS = 2**20
+"""A smaller transfer costs its latency, whatever its precision."""
+BF16_PIECES = 3
+"""So many bfloat16 numbers hold a float32 exactly."""
+
+_rounding = ContextVar("rounding", default=False)
+
+
+@contextmanager
+def rounding_large_sums(enabled: bool) -> Iterator[None]:
+    """Inside, the largest tensor of a sum may travel in bfloat16. Use it for features that were computed so."""
+    token = _rounding.set(enabled)
+    try:
+        yield
+    finally:
+        _rounding.reset(token)
 
 
 def world_size() -> int:
@@ -20,18 +40,36 @@ def sum_over_ranks(*tensors: Tensor) -> list[Tensor]:
     """
     if world_size() == 1:
         return list(tensors)
-    joined = _SumOverRanks.apply(torch.cat([tensor.flatten() for tensor in tensors]))
-    parts = joined.split([tensor.numel() for tensor in tensors])
-    return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
+    return list(_SumOverRanks.apply(*tensors))
 
 
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor) -> Tensor:
-        ctx.mark_dirty(local)
-        dist.all_reduce(local)
-        return local
+    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        flat, sizes = [tensor.flatten() for tensor in tensors], [tensor.numel() for tensor in tensors]
+        largest, others = max(sizes), sum(sizes) - max(sizes)
+        if _rounding.get() and largest >= max(MIN_ROUNDED_ELEMENTS, BF16_PIECES * world_size() * others):
+            sums = _sums_in_bf16(flat, sizes.index(largest))
+        else:
+            joined = torch.cat(flat)
+            dist.all_reduce(joined)
+            sums = list(joined.split(sizes))
+        return tuple(total.view_as(tensor) for total, tensor in zip(sums, tensors, strict=True))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient * world_size()
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        return tuple(gradient * world_size() for gradient in gradients)
+
+
+def _sums_in_bf16(flat: list[Tensor], rounded: int) -> list[Tensor]:
+    """Only `flat[rounded]` is rounded. Counts must not be, so each rank sends the others exactly, in its own slot."""
+    large, small = flat[rounded], flat[:rounded] + flat[rounded + 1 :]
+    rest = torch.cat([large[:0], *small])
+    wire = large.new_zeros(len(large) + world_size() * BF16_PIECES * len(rest), dtype=torch.bfloat16)
+    bulk, slots = wire[: len(large)].copy_(large), wire[len(large) :].view(world_size(), BF16_PIECES, len(rest))
+    for piece in slots[dist.get_rank()]:
+        rest = rest - piece.copy_(rest)
+    dist.all_reduce(wire)
+    sums = list(slots.to(large.dtype).sum(1).sum(0).split([len(tensor) for tensor in small]))
+    sums.insert(rounded, bulk.to(large.dtype))
+    return sums

@@ -22,6 +22,9 @@ class Edges(NamedTuple):
         """The product with messages [N, h], as [R, h]."""
         if self.ends is None:
             return self.weights @ messages
+        # A CPU is slow to write out [R, k, h], which this kernel avoids. ONNX has no such operator.
+        if messages.is_cpu and not torch.compiler.is_exporting():
+            return F.embedding_bag(self.ends, messages, mode="sum", per_sample_weights=self.weights)
         return (self.weights[:, :, None] * _rows(messages, self.ends)).sum(1)
 
     def dense(self, node_count: int) -> Tensor:
@@ -64,6 +67,29 @@ def prototype_edges(points: Tensor, seen: Tensor, sigma: Tensor, neighbours: int
     # Only the kept edges are measured with a gradient, which spares the backward pass two N×N×d products.
     distances = (_rows(points, ends) - points[:, None]).square().sum(2)
     return Edges(log_kernel(distances, sigma, seen[:, None] & seen[ends]).exp(), ends)
+
+
+def adjacency_blocks(edges: Edges, seen: Tensor) -> tuple[Tensor, Tensor]:
+    """The D² blocks of A as rows [D², P], and which of their entries exist, from seen [D, K].
+
+    A column is a pair of classes. With few edges, only the pairs that have one in some block get a column.
+    """
+    (domains, classes), exists = seen.shape, seen.to(edges.weights.dtype)
+    if edges.ends is None or domains * edges.ends.shape[1] >= classes:
+        blocks = edges.dense(domains * classes).view(domains, classes, domains, classes)
+        far_exists = exists[:, None]
+    else:
+        far_domain, far_class = edges.ends // classes, edges.ends % classes
+        # [K, D·k]: the classes that each class's edges reach. Edges to the same class share the last one's column.
+        reached = far_class.unflatten(0, seen.shape).transpose(0, 1).flatten(1)
+        width = reached.shape[1]
+        columns = torch.arange(width, device=seen.device).expand_as(reached)
+        column_of_pair = reached.new_zeros(classes, classes).scatter_reduce_(1, reached, columns, "amax")
+        column = column_of_pair.expand(domains, -1, -1).gather(2, far_class.unflatten(0, seen.shape)).flatten(0, 1)
+        narrow = Edges(edges.weights, far_domain * width + column)
+        blocks, far_exists = narrow.dense(domains * width).view(domains, classes, domains, width), exists[:, reached]
+    both_exist = exists[:, None, :, None] * far_exists
+    return blocks.transpose(1, 2).reshape(domains**2, -1), both_exist.reshape(domains**2, -1)
 
 
 def unit_points(features: Tensor, centre: Tensor) -> Tensor:

@@ -103,7 +103,7 @@ class LtCHead(nn.Module):
         with _full_precision(sums):
             prototypes, seen, _, edges = graph.update(sums, counts.detach(), spread)
             if settings.global_weight:
-                loss = global_relation_loss(edges.dense(graph.nodes), seen.view(graph.domains, graph.classes))
+                loss = global_relation_loss(edges.weights, seen.view(graph.domains, graph.classes), edges.ends)
                 losses["global"] = settings.global_weight * (loss / graph.classes if relative else loss)
             if settings.local_weight:
                 loss = local_relation_loss(prototypes, sums, counts.detach(), squares, batch)

@@ -4,15 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ltc_scale.method.edges import Edges, adjacency_blocks
 
-def global_relation_loss(adjacency: Tensor, seen: Tensor) -> Tensor:
-    """Equation 12, from A [N, N] and seen [D, K]. Two blocks are compared on the entries that exist in both."""
-    domains, classes = seen.shape
-    exists = seen.to(adjacency.dtype)
-    blocks = adjacency.view(domains, classes, domains, classes).transpose(1, 2).reshape(-1, classes, classes)
+
+def global_relation_loss(weights: Tensor, seen: Tensor, ends: Tensor | None = None) -> Tensor:
+    """Equation 12, from seen [D, K] and A: dense [N, N], or its edges' weights and ends [N, k].
+
+    Two blocks are compared on the entries that exist in both.
+    """
+    flat, exists = adjacency_blocks(Edges(weights, ends), seen)
     # ‖X − Y‖² = ‖X‖² + ‖Y‖² − 2⟨X, Y⟩ gives all D⁴ pairs from one product. An entry that does not exist is 0.
-    squares = (exists @ blocks.square() @ exists.T).flatten(1)
-    flat = blocks.flatten(1)
+    squares = flat.square() @ exists.T
     distances = squares + squares.T - 2 * flat @ flat.T
     # The norm has no gradient at zero, and what is this near to zero is rounding.
     differs = distances > 32 * torch.finfo(distances.dtype).eps * (squares + squares.T) + 1e-24
