@@ -1,14 +1,19 @@
 """Compilation and CUDA graphs. At a small batch a step is bound by kernel launches, and these remove most of them."""
 
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from ltc_scale.backbones.domain_norm import DomainBatchNorm
+
 EAGER_STEPS = 3
 """Before capture: they let cuDNN choose its kernels and the compiler finish."""
+SETTLING_SECONDS = 1
+"""DALI frees a batch from a thread that first waits for the whole device, and such a wait would ruin a capture."""
 
 
 def compile_backbone(backbone: nn.Module) -> None:
@@ -19,7 +24,10 @@ def compile_backbone(backbone: nn.Module) -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
     torch._dynamo.config.recompile_limit = 64
     stages = [child for child in backbone.children() if isinstance(child, nn.Sequential | nn.ModuleList)]
-    for block in [block for stage in stages for block in stage if any(block.children())] or [backbone]:
+    blocks = [block for stage in stages for block in stage if any(block.children())]
+    # A ResNet's first BatchNorm is in no block, and has the largest input of all.
+    stem = [child for child in backbone.children() if isinstance(child, DomainBatchNorm | nn.BatchNorm2d)]
+    for block in [*stem, *blocks] if blocks else [backbone]:
         block.forward = torch.compile(block.forward, dynamic=False)  # type: ignore[method-assign]
 
 
@@ -41,6 +49,8 @@ class CapturedStep:
             return output
         if self.calls == EAGER_STEPS + 1:
             self.inputs = [tensor.clone() for tensor in inputs]
+            torch.cuda.synchronize()
+            time.sleep(SETTLING_SECONDS)
             # DALI's threads go on using the GPU meanwhile, which a global capture would forbid.
             with torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="thread_local"):
                 self.output = self.function(*self.inputs)

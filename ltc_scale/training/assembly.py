@@ -16,6 +16,7 @@ from ltc_scale.data.task import Task
 from ltc_scale.inference.folder import ModelCard
 from ltc_scale.training.averaging import WeightAverage
 from ltc_scale.training.engine import optimizer_tensors, start_engine
+from ltc_scale.training.host import keep_freed_memory
 from ltc_scale.training.learner import Learner, wants_bf16
 from ltc_scale.training.plan import Cursor, Plan
 from ltc_scale.training.ranks import Ranks
@@ -74,6 +75,8 @@ class Job:
 def assemble(config: Config, task: Task, ranks: Ranks, *, resuming: bool = False) -> Job:
     """`config` has no `auto` left. Only the first rank reads pretrained weights: copy its tensors to the others."""
     data, train, side = config.data, config.train, int(config.data.image_size)
+    if not ranks.on_gpu:
+        keep_freed_memory()
     is_oracle = config.method.name == "oracle"
     roles = ranks.together(lambda: assign_roles(task, data.holdout, reveal_target=is_oracle))
     plan = Plan(train, train.batch_per_domain * ranks.world, max(map(len, roles.training)))

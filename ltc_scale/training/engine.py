@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ltc_scale.config.schema import TrainSettings
 from ltc_scale.training.learner import Learner
@@ -47,17 +47,23 @@ def optimizer_tensors(engine: Any) -> dict[str, Tensor]:
     }
 
 
-def _optimizer(learner: Learner, settings: TrainSettings, rate: float, device: torch.device) -> torch.optim.Optimizer:
+def parameter_groups(backbone: nn.Module, method: nn.Module, settings: TrainSettings, rate: float) -> list[dict]:
     decoupled = settings.optimizer == "adamw"
-    groups = [
+    return [
         {
             "params": [parameter for parameter in part.parameters() if (parameter.ndim > 1) == is_matrix],
             "weight_decay": settings.weight_decay if is_matrix or not decoupled else 0.0,
-            # A tensor, so that a captured step sees the rate change.
-            "lr": torch.tensor(peak, device=device),
+            "decoupled_weight_decay": decoupled,
             "peak_lr": peak,
         }
-        for part, peak in [(learner.backbone, rate), (learner.method, rate * float(settings.head_rate_factor))]
+        for part, peak in [(backbone, rate), (method, rate * float(settings.head_rate_factor))]
         for is_matrix in (True, False)
     ]
-    return torch.optim.Adam(groups, fused=True, decoupled_weight_decay=decoupled, capturable=device.type == "cuda")
+
+
+def _optimizer(learner: Learner, settings: TrainSettings, rate: float, device: torch.device) -> torch.optim.Optimizer:
+    groups = parameter_groups(learner.backbone, learner.method, settings, rate)
+    for group in groups:
+        # A tensor, so that a captured step sees the rate change.
+        group["lr"] = torch.tensor(group["peak_lr"], device=device)
+    return torch.optim.Adam(groups, fused=True, capturable=device.type == "cuda")
