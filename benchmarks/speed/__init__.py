@@ -1,0 +1,1 @@
+"""Training speed beside the baselines: python -m benchmarks.speed"""

@@ -1,0 +1,93 @@
+"""Training speed beside tuned PyTorch, the paper's way and the limit. It runs unchanged under any launcher."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.speed.contenders import Contest
+from benchmarks.speed.results import BENCH_FILE, HEADER, BenchResult, Measurement, WorkloadResult
+from benchmarks.speed.stopwatch import Stopwatch
+from benchmarks.speed.workloads import WORKLOADS, scratch_folder
+from ltc_scale.config.schema import TrainSettings
+from ltc_scale.errors import ReportedError, UserError
+from ltc_scale.training.banner import device_name
+from ltc_scale.training.ranks import Ranks, join_ranks
+
+CPU_WORKLOADS, GPU_WORKLOADS = ["resnet18", "digits"], ["resnet101", "resnet101_x64", "digits"]
+OPTIONAL = ["tuned_pytorch", "tuned_pytorch_compiled", "tuned_pytorch_bf16", "papers_way", "limit"]
+MIN_GPU_WINDOW = 32
+
+
+def parse(words: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings, such as train.compile=true")
+    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="may be given more than once")
+    parser.add_argument("--skip", action="append", choices=OPTIONAL, default=[], help="may be given more than once")
+    parser.add_argument("--windows", type=int, default=5, help="timed windows of steps (default: %(default)s)")
+    parser.add_argument("--out", type=Path, default=BENCH_FILE, help="default: %(default)s")
+    parser.add_argument("--local_rank", "--local-rank", help="set by the deepspeed launcher")
+    arguments = parser.parse_intermixed_args(words)
+    if arguments.windows < 1:
+        parser.error("--windows must be at least 1.")
+    return arguments
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    arguments, load = parse(words), os.getloadavg()[0]
+    ranks = join_ranks(TrainSettings().startup_timeout)
+    device = device_name(ranks.device)
+    result = BenchResult(
+        device=device, ranks=ranks.world, cores_per_rank=ranks.cores, load_before=load, overrides=arguments.overrides
+    )
+    _say(ranks, f"{device}, {ranks.world} rank(s) with {ranks.cores} core(s) each, load {load:.1f}")
+    # A DataLoader's workers deliver together, so a window spans at least one round of them.
+    gpu_window = max(MIN_GPU_WINDOW, *ranks.gather(ranks.cores))
+    with scratch_folder(arguments.out.parent, ranks) as scratch:
+        for name in dict.fromkeys(arguments.workload or (GPU_WORKLOADS if ranks.on_gpu else CPU_WORKLOADS)):
+            config, task = WORKLOADS[name].open(scratch, ranks, arguments.overrides)
+            window = gpu_window if ranks.on_gpu else WORKLOADS[name].cpu_window
+            contest = Contest(config, task, ranks, Stopwatch(window, arguments.windows, ranks.device), scratch / name)
+            result.workloads[name] = _hold(contest, name, arguments.skip)
+            if ranks.is_first:
+                arguments.out.write_text(result.model_dump_json(indent=2) + "\n")
+    _say(ranks, f"\nThe figures are in {arguments.out}.")
+
+
+def _hold(contest: Contest, name: str, skipped: list[str]) -> WorkloadResult:
+    orders, ranks, watch = contest.shared.orders, contest.ranks, contest.stopwatch
+    images, views = orders.image_count * ranks.world, orders.view_count * ranks.world
+    result = WorkloadResult(images_per_step=images, views_per_step=views, contenders={})
+    shape = f"{images} images and {views} views of {orders.side} px a step"
+    _say(ranks, f"\n{name}: {shape}; medians of {watch.windows} windows of {watch.window} steps\n\n{HEADER}")
+    for contender, measure in contest.contenders().items():
+        if contender not in skipped:
+            result.contenders[contender] = _if_it_fits(measure)
+            _say(ranks, result.row(contender))
+    return result
+
+
+def _if_it_fits(measure: Callable[[], Measurement]) -> Measurement | None:
+    try:
+        return measure()
+    except (torch.OutOfMemoryError, UserError) as error:
+        if "out of memory" not in str(error):
+            raise
+        return None
+
+
+def _say(ranks: Ranks, text: str) -> None:
+    if ranks.is_first:
+        print(text, flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except UserError as error:
+        sys.exit(1 if isinstance(error, ReportedError) else f"Error: {error}")
+    dist.destroy_process_group()

@@ -1,0 +1,71 @@
+"""The baselines' batches: a DataLoader and Pillow, on the trainer's own images and augmentation parameters."""
+
+import io
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from PIL import Image, ImageChops
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from ltc_scale.data.augmentation import Views
+from ltc_scale.data.orders import BalancedOrders
+from ltc_scale.data.pipeline import Batch, Loader
+from ltc_scale.training.ranks import Ranks
+
+BILINEAR = Image.Resampling.BILINEAR
+
+
+class PillowBatches(Dataset):
+    """By position: bytes [views, side, side, 3], and labels."""
+
+    def __init__(self, orders: BalancedOrders) -> None:
+        self.orders = orders
+
+    def __getitem__(self, position: int) -> tuple[Tensor, Tensor]:
+        order = self.orders.at(position)
+        assert order.views is not None and order.image_of_view is not None
+        views = [Views(*row) for row in zip(*order.views, strict=True)]
+        crops = [_crop(image, view, self.orders.side) for image, view in zip(order.images, views, strict=False)]
+        pixels = [_augmented(crops[image], view) for image, view in zip(order.image_of_view, views, strict=True)]
+        return torch.from_numpy(np.stack(pixels)), torch.tensor(order.labels, dtype=torch.long)
+
+
+def pillow_batches(orders: BalancedOrders, like: Loader, ranks: Ranks, *, pinned: bool) -> Iterator[Batch]:
+    """Endless. Bytes cross to the device and are normalised there."""
+    mean, std = (255 * torch.tensor(values, device=ranks.device) for values in (like.mean, like.std))
+    loader = DataLoader(
+        PillowBatches(orders),
+        batch_size=None,
+        sampler=range(ranks.rank * orders.per_domain, sys.maxsize, ranks.world * orders.per_domain),
+        num_workers=ranks.cores,
+        pin_memory=pinned and ranks.on_gpu,
+        multiprocessing_context="fork",
+    )
+    for pixels, labels in loader:
+        images = (pixels.to(ranks.device, non_blocking=True) - mean).div_(std)
+        yield Batch(images.permute(0, 3, 1, 2), labels.to(ranks.device, non_blocking=True))
+
+
+def _crop(encoded: bytes, view: Views, side: int) -> Image.Image:
+    image: Image.Image = Image.open(io.BytesIO(encoded))
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    box = np.round(np.concatenate([view.crop_corner, view.crop_corner + view.crop_shape]) * (2 * image.size))
+    return image.resize((side, side), BILINEAR, tuple(box.tolist()))
+
+
+def _augmented(image: Image.Image, view: Views) -> np.ndarray:
+    is_strong = view.colour_shift.any()
+    if is_strong:
+        image = image.transform(image.size, Image.Transform.AFFINE, view.warp.ravel().tolist(), BILINEAR)
+        image = image.convert("RGB", tuple(np.column_stack([view.colour, view.colour_shift]).ravel().tolist()))
+        top, left, bottom, right = image.width * np.append(view.erase_corner, view.erase_corner + view.erase_shape)
+        image.paste((128, 128, 128), (int(left), int(top), int(right), int(bottom)))
+    if view.fold.any():
+        image = ImageChops.difference(
+            image, Image.new("RGB", image.size, tuple(map(round, view.fold.ravel().tolist())))
+        )
+    return np.asarray(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if view.mirror else image)

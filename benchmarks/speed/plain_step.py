@@ -1,0 +1,92 @@
+"""The baselines' training step: the trainer's recipe in plain PyTorch, without DeepSpeed."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+
+from benchmarks.speed.dense_head import DenseHead
+from ltc_scale.backbones.build import build_backbone
+from ltc_scale.config.schema import Config
+from ltc_scale.data.pipeline import Batch
+from ltc_scale.data.task import Task
+from ltc_scale.method.head import LtCHead
+from ltc_scale.method.registry import METHODS
+from ltc_scale.training.engine import parameter_groups
+from ltc_scale.training.learner import norm_shares
+from ltc_scale.training.ranks import Ranks
+
+
+class Style(NamedTuple):
+    """The defaults are the paper's way."""
+
+    tuned: bool = False
+    """Channels-last, fused Adam, pinned memory, and the trainer's head in place of the dense one."""
+    bf16: bool = False
+    chunks: bool = False
+    """One pass, with the domains split inside each BatchNorm, in place of a pass per domain."""
+    compiled: bool = False
+
+
+class ChunkedNorm(nn.Module):
+    def __init__(self, norm: nn.Module, shares: list[int]) -> None:
+        super().__init__()
+        self.norm, self.shares = norm, shares
+
+    def forward(self, batch: Tensor) -> Tensor:
+        return _by_domain(self.norm, batch, self.shares)
+
+
+class PlainLearner(nn.Module):
+    def __init__(self, config: Config, task: Task, style: Style) -> None:
+        super().__init__()
+        backbone, domains = build_backbone(config.model.backbone, int(config.data.image_size)), len(task.domains)
+        self.backbone, self.style, self.shares = backbone.network, style, norm_shares(config, domains)
+        self.method = METHODS[config.method.name](backbone.features, len(task.manifest.classes), domains, config.method)
+        if not style.tuned and isinstance(self.method.head, LtCHead):
+            self.method.head = DenseHead(self.method.head)
+        for name, layer in list(self.backbone.named_modules()):
+            if isinstance(layer, _BatchNorm):
+                layer.train(config.model.batch_norm != "frozen")
+                if style.chunks:
+                    self.backbone.set_submodule(name, ChunkedNorm(layer, self.shares))
+        self.layout = torch.channels_last if style.tuned else torch.contiguous_format
+        self.backbone.to(memory_format=self.layout)  # type: ignore[call-overload]
+        if style.compiled:
+            self.backbone.forward = torch.compile(self.backbone.forward, dynamic=False)  # type: ignore[method-assign]
+
+    def forward(self, images: Tensor, labels: Tensor, progress: Tensor) -> dict[str, Tensor]:
+        images = images.contiguous(memory_format=self.layout)
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.style.bf16):
+            features = self.backbone(images) if self.style.chunks else _by_domain(self.backbone, images, self.shares)
+        return self.method(features.float(), labels, progress).losses
+
+
+class PlainStep:
+    def __init__(self, config: Config, task: Task, ranks: Ranks, style: Style, rate: float) -> None:
+        torch.manual_seed(config.run.seed)
+        self.learner, self.clip_norm = PlainLearner(config, task, style).to(ranks.device), config.train.clip_norm
+        self.model: nn.Module = self.learner
+        if ranks.world > 1:
+            self.model = DistributedDataParallel(self.learner, broadcast_buffers=False, gradient_as_bucket_view=True)
+        groups = parameter_groups(self.learner.backbone, self.learner.method, config.train, rate)
+        self.optimizer = torch.optim.Adam(groups, fused=style.tuned or None)
+
+    def __call__(self, batch: Batch, progress: float = 0.5, rate_factor: float = 1.0) -> dict[str, Tensor]:
+        """Returns the losses, still on the device."""
+        losses = self.model(*batch, batch.images.new_full((), progress))
+        torch.stack(list(losses.values())).sum().backward()
+        if self.clip_norm:
+            nn.utils.clip_grad_norm_(self.learner.parameters(), self.clip_norm, foreach=True)
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * rate_factor
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return losses
+
+
+def _by_domain(module: nn.Module, batch: Tensor, shares: list[int]) -> Tensor:
+    chunk = len(batch) // sum(shares)
+    return torch.cat([module(part) for part in batch.split([share * chunk for share in shares])])
