@@ -18,6 +18,7 @@ COMMANDS = {
     "predict": "ltc_scale.inference.predict_command",
     "evaluate": "ltc_scale.inference.evaluate_command",
     "export": "ltc_scale.inference.export_command",
+    "report": "ltc_scale.reporting.report.command",
     "sweep": "ltc_scale.sweep.command",
     "config": "ltc_scale.config.reference",
 }

@@ -24,6 +24,7 @@ STYLE: dict[str, Any] = {
     "legend.frameon": False,
     "legend.fontsize": 8,
 }
+LABEL_LENGTH = 20
 NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
@@ -39,3 +40,8 @@ def svg(figure: Figure) -> bytes:
     text = io.StringIO()
     figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
     return NOT_IN_XML.sub("\ufffd", text.getvalue()).encode()
+
+
+def shortened(name: str) -> str:
+    """A long label would squeeze the plot away."""
+    return name if len(name) <= LABEL_LENGTH else f"{name[: LABEL_LENGTH - 1]}…"
