@@ -39,7 +39,7 @@ def heat_map(adjacency: Tensor, domains: list[str]) -> HeatMap:
     with new_figure(5.6, 4.9) as figure:
         axes = figure.add_subplot()
         scale, extent = PowerNorm(0.5, 0, 1), (0, count, count, 0)
-        image = axes.imshow(cells.cpu(), cmap="Blues", norm=scale, extent=extent, interpolation="none")
+        image = axes.imshow(cells.cpu().numpy(), cmap="Blues", norm=scale, extent=extent, interpolation="none")
         figure.colorbar(image, shrink=0.7, label="edge weight")
         middles, names = np.arange(count) + 0.5, list(map(shortened, domains))
         axes.set_xticks(middles, names, rotation=30 if count > 4 else 0)
