@@ -26,7 +26,7 @@ def build_backbone(name: str, image_size: int, pretrained: bool | Path = False) 
     if isinstance(pretrained, Path) and not pretrained.is_file():
         raise UserError(f"model.pretrained: there is no file {pretrained}. Give a weights file, true or false.")
     if name not in (*DIGIT_NETWORKS, "alexnet"):
-        _check_timm_name(name)
+        check_timm_name(name)
     try:
         network, mean, std = _build(name, image_size, pretrained)
     except Exception as error:  # Downloads and loaders raise many types.
@@ -76,7 +76,7 @@ def _build(name: str, image_size: int, pretrained: bool | Path) -> tuple[nn.Modu
     return model, tuple(settings["mean"]), tuple(settings["std"])
 
 
-def _check_timm_name(name: str) -> None:
+def check_timm_name(name: str) -> None:
     import timm
 
     if name not in TIMM_NAMES and not (timm.is_model(name) if "." not in name else name in timm.list_pretrained()):

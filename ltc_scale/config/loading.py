@@ -133,7 +133,11 @@ def _wrong_value(key: str, value: Any, error: ValidationError) -> UserError:
     return UserError(f"{key} cannot be {json.dumps(value, ensure_ascii=False)[:80]}. It must be {' or '.join(wanted)}.")
 
 
+def folder_name(domain: str) -> str:
+    return re.sub(r"[^\w-]", "_", domain)
+
+
 def _default_run_dir(config: Config, group: str) -> Path:
     method = config.method.name + ("-no_graph" if config.method.name == "ltc" and not config.method.graph else "")
-    target = re.sub(r"[^\w-]", "_", str(config.data.target))
+    target = folder_name(str(config.data.target))
     return Path("runs", group, f"{target}-{method}-seed{config.run.seed}")

@@ -1,0 +1,99 @@
+#!/bin/bash
+# Train on any number of nodes. Give the site's own flags to sbatch:
+#
+#   sbatch --nodes=4 --gpus-per-node=8 --exclusive --time=4:00:00 launch/train.sbatch CONFIG [key=value ...]
+#   sbatch --array=0-5 ... launch/train.sbatch CONFIG      each domain as the target
+#   sbatch ... launch/train.sbatch --check CONFIG          whether that job will work
+#
+# LTC_SCALE replaces the command, as in LTC_SCALE='apptainer exec --nv ltc-scale.sif ltc-scale'.
+#
+#SBATCH --job-name=ltc-scale
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@180
+set -euo pipefail
+
+readonly TRY_AGAIN=75
+
+ranks=
+cancelled=
+# Caught from the first line, since either would end this script, and SLURM would then kill the ranks unsaved.
+trap '[[ -z $ranks ]] || kill -USR1 "$ranks" 2>/dev/null || true' USR1
+trap 'cancelled=yes' TERM
+
+fail() {
+    echo "Error: $*" >&2
+    exit 1
+}
+
+action=train
+if [[ ${1:-} == --check ]]; then
+    action=check
+    shift
+fi
+[[ ${1:-} != --config ]] || shift
+[[ -n ${SLURM_JOB_ID:-} && $# -gt 0 ]] ||
+    fail "Submit this with a configuration: sbatch [FLAGS] launch/train.sbatch [--check] CONFIG [key=value ...]"
+config=$1
+shift
+
+PATH=$PATH:$PWD/.venv/bin
+read -ra program <<<"${LTC_SCALE:-ltc-scale}"
+command -v "${program[0]}" >/dev/null ||
+    fail "${program[0]} is not on PATH. Submit from the repository after 'make install', or activate its environment."
+
+# This script runs on the first node, as rank 0 will. Its port is below those that outgoing connections take.
+MASTER_ADDR=$(scontrol show node "$SLURMD_NODENAME" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+MASTER_PORT=$(
+    python3 - $((20000 + SLURM_JOB_ID % 10000)) <<'PYTHON'
+import contextlib, socket, sys
+
+for port in range(int(sys.argv[1]), 32768):
+    with contextlib.suppress(OSError), socket.socket() as trial:
+        trial.bind(("", port))
+        print(port)
+        break
+PYTHON
+)
+export MASTER_ADDR MASTER_PORT PYTHONUNBUFFERED=1
+# Left over from the submitting shell, these would make every task the same rank.
+unset RANK LOCAL_RANK WORLD_SIZE
+
+# One rank for each GPU, unless sbatch was given a number of tasks.
+per_node=${SLURM_NTASKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
+tasks=${SLURM_NTASKS:-$((SLURM_JOB_NUM_NODES * per_node))}
+per_node=$(((tasks + SLURM_JOB_NUM_NODES - 1) / SLURM_JOB_NUM_NODES))
+cores=$((SLURM_CPUS_ON_NODE / per_node))
+((cores > 0)) || fail "A node has $SLURM_CPUS_ON_NODE cores for $per_node ranks. Add --cpus-per-gpu=12 or --exclusive."
+[[ -z ${SLURM_NTASKS:-} ]] || cores=${SLURM_CPUS_PER_TASK:-$cores}
+export SLURM_CPUS_PER_TASK=$cores
+
+job=$SLURM_JOB_ID
+settings=("data.stage=${SLURM_TMPDIR:-${TMPDIR:-/tmp}}" "monitoring.host=$MASTER_ADDR")
+if [[ -n ${SLURM_ARRAY_TASK_ID:-} ]]; then
+    # One of an array's tasks has the whole array's job id, and would requeue them all.
+    job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+    # `ltc-scale sweep` gives a folder with a configuration for each task.
+    if [[ -f $config/$SLURM_ARRAY_TASK_ID.json ]]; then
+        config+=/$SLURM_ARRAY_TASK_ID.json
+    else
+        settings+=("--target-number=$SLURM_ARRAY_TASK_ID")
+    fi
+fi
+
+# Ranks that have saved exit non-zero, so killing the rest at the first exit would hide their status.
+srun --ntasks="$tasks" --cpus-per-task="$cores" --kill-on-bad-exit=0 --wait=60 \
+    "${program[@]}" "$action" --config="$config" "${settings[@]}" "$@" &
+ranks=$!
+
+# A trapped signal ends a wait early; the last one gives srun's own status.
+while kill -0 "$ranks" 2>/dev/null; do wait "$ranks" || true; done
+status=0
+wait "$ranks" || status=$?
+
+# After SIGTERM it is for SLURM to say whether the job comes back.
+if ((status == TRY_AGAIN)) && [[ -z $cancelled ]]; then
+    echo "Saved before the time limit; requeueing job $job."
+    scontrol requeue "$job"
+fi
+exit "$status"
