@@ -120,6 +120,11 @@ class Checkpoints:
 def restore(path: Path, tensors: dict[str, Tensor]) -> CheckpointCard:
     stored = safetensors.torch.load_file(path / TENSORS)
     for name, tensor in tensors.items():
+        if name not in stored or stored[name].shape != tensor.shape:
+            raise UserError(
+                f"The checkpoint {path} has no {name} of this model's shape. Resume with the release of ltc-scale that "
+                "wrote it, or give a new run.dir."
+            )
         tensor.copy_(stored[name])
     return CheckpointCard.load(path)
 

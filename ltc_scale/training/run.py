@@ -41,7 +41,7 @@ def run_training(config: Config, task: Task, stop: StopRequest) -> int:
     folder, config.data.shards, config.data.sources = config.run.dir, config.data.shards.absolute(), task.sources
     card = run_folder.RunCard(data_checksum=task.manifest.checksum(), config=config)
     with ExitStack() as stack:
-        ranks.on_first(lambda: stack.callback(run_folder.claim(folder, card).release) and None)
+        ranks.together(lambda: stack.callback(run_folder.claim(folder, card).release) if ranks.is_first else None)
         if ranks.on_first(lambda: _already_finished(folder)):
             return 0
         watchdog = Watchdog(folder / run_folder.ROLL_CALL, ranks, config.train.startup_timeout)

@@ -1,0 +1,144 @@
+"""Faults. Each is called in a rank before the trainer starts, with the rank last."""
+
+import hashlib
+import itertools
+import os
+import resource
+import time
+
+import torch
+
+from ltc_scale.training.assembly import Job
+from ltc_scale.training.evaluation import Evaluator
+from ltc_scale.training.learner import Learner
+from ltc_scale.training.loop import Loop
+
+
+def several(faults, rank):
+    for fault in faults:
+        fault(rank)
+
+
+def before_each_step(action):
+    """Call `action(job, step)`, with steps counted from 1."""
+    seed_step = Job.seed_step
+
+    def patched(job, steps_done):
+        action(job, steps_done + 1)
+        seed_step(job, steps_done)
+
+    Job.seed_step = patched
+
+
+def before_step(number, action):
+    before_each_step(lambda job, step: step == number and action(job))
+
+
+def send_signal(number, step, victim, rank):
+    if rank == victim:
+        before_step(step, lambda job: os.kill(os.getpid(), number))
+
+
+def hang(step, victim, rank):
+    if rank == victim:
+        before_step(step, lambda job: time.sleep(3600))
+
+
+def wait_for_file(path, step, rank):
+    def wait(job):
+        print("waiting", flush=True)
+        while not path.exists():
+            time.sleep(0.05)
+
+    before_step(step, wait)
+
+
+def slow_evaluation(seconds, rank):
+    """The first scoring of a domain takes this long, in batches that are each quick."""
+    own_batches, calls = Evaluator._own_batches, itertools.count()
+
+    def patched(evaluator, images):
+        batches = list(own_batches(evaluator, images))
+        end = time.monotonic() + (seconds if next(calls) == 0 else 0)
+        while time.monotonic() < end:
+            time.sleep(0.5)
+            yield batches[0]
+        yield from batches
+
+    Evaluator._own_batches = patched
+
+
+def slow_start(seconds, rank):
+    before_step(1, lambda job: time.sleep(seconds))
+
+
+def refuse_files_over(size, step, rank):
+    """The kernel then fails a write part of the way through, as it does on a full disk."""
+    before_step(step, lambda job: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)))
+
+
+def corrupt_prototype(step, victim, rank):
+    if rank == victim:
+        before_step(step, lambda job: job.learner.method.head.graph.prototypes[0].add_(1))
+
+
+def not_finite(loss_steps, gradient_steps, victim, rank):
+    """At some steps a pixel is NaN; at others all is finite until the backward pass."""
+    features, now = Learner.features, {}
+    before_each_step(lambda job, step: now.update(step=step))
+
+    def patched(learner, images):
+        if learner.training and now["step"] in loss_steps:
+            images = images.clone()
+            images[0, 0, 0, 0] = torch.nan
+        result = features(learner, images)
+        if learner.training and now["step"] in gradient_steps:
+            result.register_hook(lambda gradient: gradient * torch.inf)
+        return result
+
+    if rank == victim:
+        Learner.features = patched
+
+
+def collapse(rank):
+    """The classifier puts every target image in class 0."""
+    forward = Learner.forward
+
+    def patched(learner, *inputs):
+        outcome = forward(learner, *inputs)
+        logits = outcome.target_logits.detach().clone()
+        logits[:, 0] += 1000
+        return outcome._replace(target_logits=logits)
+
+    Learner.forward = patched
+
+
+def claim_gpu_memory(rank):
+    """A CPU has no such figure, so this stands in for the one reading, and all that follows it is real."""
+    notes = Loop._notes
+    Loop._notes = lambda *arguments: notes(*arguments)._replace(gpu_memory_bytes=2**30)
+
+
+def note_state(folder, steps, rank):
+    """Before each of these steps, write a digest of all that a checkpoint would hold of the live model."""
+
+    def note(job, step):
+        if step in steps:
+            tensors = [tensor for name, tensor in job.tensors().items() if not name.startswith("average.")]
+            digest = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors))
+            (folder / f"state-{rank}-{step}").write_text(digest.hexdigest())
+
+    before_each_step(note)
+
+
+def note_images(folder, rank):
+    """A line for each step: a digest of each source image that the network is given, domain by domain."""
+    forward = Learner.forward
+
+    def patched(learner, images, labels, progress):
+        digests = [hashlib.sha256(image.numpy().tobytes()).hexdigest()[:12] for image in images[: len(labels)]]
+        with (folder / f"images-{rank}").open("a") as file:
+            print(*digests, file=file)
+        return forward(learner, images, labels, progress)
+
+    Learner.forward = patched

@@ -1,0 +1,77 @@
+from functools import partial
+
+import pytest
+import safetensors.torch
+import torch
+
+from ltc_scale.config.schema import TrainSettings
+from ltc_scale.reporting.result import Result
+from ltc_scale.training.guards import GuardError, Health, check_step
+from ltc_scale.training.step import Report
+from tests.faults import injected
+
+
+def test_a_non_finite_step_on_one_rank_changes_nothing_on_any(train, tmp_path):
+    faults = [partial(injected.not_finite, [5], [6], 1), partial(injected.note_state, tmp_path, [5, 7, 8])]
+    train(tmp_path, "train.steps=10", world=2, faults=faults)
+    states = {step: {(tmp_path / f"state-{rank}-{step}").read_text() for rank in (0, 1)} for step in (5, 7, 8)}
+    assert len(states[5]) == 1
+    assert states[5] == states[7] != states[8]
+    assert Result.load(tmp_path).skipped_steps == 2
+    weights = safetensors.torch.load_file(tmp_path / "model/weights.safetensors")
+    assert all(tensor.isfinite().all() for tensor in weights.values())
+
+
+def test_a_streak_of_non_finite_steps_stops_the_run(train, tmp_path):
+    fault = partial(injected.not_finite, [2, 3, *range(5, 21)], [], 0)
+    output = train(tmp_path, "train.max_skipped=3", world=2, faults=[fault], status=1)
+    assert output.count("not finite for 3 steps in a row, up to step 7") == 1
+    assert not (tmp_path / Result.FILE).exists()
+
+
+def test_ranks_that_disagree_stop_before_their_graph_is_saved(train, tmp_path):
+    fault = partial(injected.corrupt_prototype, 6, 1)
+    output = train(tmp_path, "train.compare_every=7", world=2, faults=[fault], status=1)
+    assert output.count("Error:") == 1 and "the graph of rank 1 differs" in output
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000000004"]
+
+
+def test_a_collapsed_run_is_stopped_and_can_be_told_to_go_on(train, tmp_path):
+    settings = ["train.steps=130", "train.batch_per_domain=2", "train.checkpoint_every=120"]
+    assert "have collapsed" in train(tmp_path, *settings, faults=[injected.collapse], status=1)
+    train(tmp_path, *settings, "train.stop_on_collapse=false", faults=[injected.collapse])
+    assert Result.load(tmp_path).resumed_from == 120
+
+
+def follow(shares_at, steps=1000):
+    """Put a run's predictions, 16 a step, through the guard."""
+    health, generator = Health(), torch.Generator().manual_seed(0)
+    for step in range(1, steps + 1):
+        shares = shares_at(step / steps)
+        predicted = torch.multinomial(shares, 16, replacement=True, generator=generator).bincount(minlength=len(shares))
+        check_step(health, Report(step, {}, {}, predicted.float(), [], 1, False), TrainSettings(), step / steps, steps)
+    return health
+
+
+def only(used, classes):
+    return (torch.arange(classes) < used).float()
+
+
+HEALTHY = {
+    "hard: a tenth of 345 classes are ever predicted": lambda progress: only(35, 345),
+    "a long tail": lambda progress: torch.arange(1.0, 346) ** -1.5,
+    "one class of ten is 80% of the target": lambda progress: torch.tensor([36.0] + [1] * 9),
+    "two classes, nine to one": lambda progress: torch.tensor([9.0, 1]),
+    "one class at first, while untrained": lambda progress: only(1 if progress < 0.2 else 10, 10),
+}
+
+
+@pytest.mark.parametrize("shares_at", HEALTHY.values(), ids=HEALTHY)
+def test_a_hard_or_skewed_target_is_no_collapse(shares_at):
+    assert follow(shares_at).collapsed_in_a_row == 0
+
+
+@pytest.mark.parametrize(("used", "classes"), [(1, 10), (2, 345)])
+def test_a_collapse_in_mid_run_is_found(used, classes):
+    with pytest.raises(GuardError, match="collapsed"):
+        follow(lambda progress: only(used if progress > 0.3 else classes, classes), steps=4000)
