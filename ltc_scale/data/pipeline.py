@@ -52,7 +52,8 @@ class Loader:
                 (images,) = pipeline.run()
             except StopIteration:
                 return
-            on_host = torch.tensor(labels.popleft(), dtype=torch.long, pin_memory=self.device.type == "cuda")
+            # By way of a list, as torch refuses to pin a tensor made from a NumPy array.
+            on_host = torch.tensor(labels.popleft().tolist(), dtype=torch.long, pin_memory=self.device.type == "cuda")
             # The dynamic executor hands its memory over, so this is no copy.
             tensor = torch.from_dlpack(images.as_tensor()).permute(0, 3, 1, 2)
             yield Batch(tensor, on_host.to(self.device, non_blocking=True))
