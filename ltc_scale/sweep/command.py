@@ -1,6 +1,7 @@
 """Train targets × seeds × settings, and write their table. The same command again resumes the sweep."""
 
 import argparse
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,18 +25,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--jobs", metavar="N", type=int, help="runs at a time (default: 1 on each GPU; under SLURM, no limit)")
     add("--gpus", metavar="0,1", type=names, default=[], help="spread local runs over these GPUs, one GPU a run")
     mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--slurm", action="store_true", help="submit the runs as a SLURM array, and return")
     mode("--dry-run", action="store_true", help="check and list the runs, and write nothing")
     mode("--table-only", action="store_true", help="write the table of what has finished, and train nothing")
+    add("--sbatch", metavar="FLAGS", type=shlex.split, default=[], help="as in --sbatch='--gpus-per-node=1 --time=60'")
+    add("--script", metavar="FILE", type=Path, default="launch/train.sbatch", help="for sbatch (default: %(default)s)")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from ltc_scale.sweep.folder import adopt, locked, write_configs
     from ltc_scale.sweep.local import train_locally
     from ltc_scale.sweep.plan import plan_runs
+    from ltc_scale.sweep.slurm import submit
     from ltc_scale.sweep.summary import summarise
 
     if arguments.jobs is not None and not 1 <= arguments.jobs <= MAX_JOBS:
         raise UserError(f"--jobs is {arguments.jobs}. Give a number from 1 to {MAX_JOBS:,}.")
+    if arguments.slurm and arguments.gpus:
+        raise UserError("--gpus is for local runs. With --slurm, write --sbatch=--gpus-per-node=N.")
+    if arguments.sbatch and not (arguments.slurm or arguments.dry_run or arguments.table_only):
+        raise UserError("--sbatch is given, but the runs would train on this machine. Add --slurm.")
     name = Path((arguments.config or "sweep").removeprefix("configs/").replace("paper/", "paper_")).stem
     sweep, out = _sweep(arguments), arguments.out or Path("runs", "sweeps", name)
     runs = plan_runs(sweep, arguments.overrides, out)
@@ -49,6 +58,9 @@ def run(arguments: argparse.Namespace) -> None:
     if pending and not arguments.table_only:
         with locked(out):
             write_configs(pending)
+            if arguments.slurm:
+                submit(pending, out, arguments.script, arguments.sbatch, arguments.jobs, _words(arguments, out))
+                return
             failed = train_locally(pending, arguments.jobs or 1, arguments.gpus)
     summarise(sweep.title or name, runs, out)
     if failed:
@@ -68,6 +80,14 @@ def _sweep(arguments: argparse.Namespace) -> "Sweep":
             row.vary[key] = values.split(",")
     given = {key: value for key in ("targets", "seeds", "base") if (value := getattr(arguments, key))}
     return sweep.model_copy(update=given)
+
+
+def _words(arguments: argparse.Namespace, out: Path) -> list[str]:
+    """The arguments that say which runs the sweep has, for a later command."""
+    lists = {key: ",".join(map(str, getattr(arguments, key) or [])) for key in ("targets", "seeds")}
+    options = [("config", arguments.config), ("base", arguments.base), ("out", out), *lists.items()]
+    options += [("vary", text) for text in arguments.vary]
+    return [*(f"--{key}={value}" for key, value in options if value), *arguments.overrides]
 
 
 def names(text: str) -> list[str]:
