@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from nvidia.dali.backend import ReleaseUnusedMemory
+from nvidia.dali.backend import ReleaseUnusedMemory  # type: ignore[attr-defined]
 from torch import Tensor
 
 from benchmarks.speed.pillow_loader import pillow_batches
@@ -104,11 +104,11 @@ class Contest:
     def limit(self) -> Measurement:
         """No data, no head, ordinary BatchNorm, and no word between ranks."""
         train, device, images = self.config.train, self.ranks.device, self.shared.batch.images
-        bf16 = wants_bf16(train.precision, device)
+        bf16, captured = wants_bf16(train.precision, device), train.capture and self.ranks.on_gpu
         used = self._memory_gauge()
         network = build_backbone(self.config.model.backbone, images.shape[-1]).network
         network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        optimizer = torch.optim.AdamW(network.parameters(), fused=True, capturable=self.ranks.on_gpu)
+        optimizer = torch.optim.AdamW(network.parameters(), fused=True, capturable=captured)
         if train.compile:
             compile_backbone(network)
 
@@ -120,7 +120,6 @@ class Contest:
             optimizer.zero_grad()
             return loss.detach()
 
-        captured = train.capture and self.ranks.on_gpu
         timing = self.stopwatch.measure(CapturedStep(step) if captured else step, repeat(images))
         return Measurement(end_to_end=timing, step_alone=timing, gpu_memory_bytes=used(), notes=self._notes(bf16))
 

@@ -70,7 +70,7 @@ class PlainStep:
         self.learner, self.clip_norm = PlainLearner(config, task, style).to(ranks.device), config.train.clip_norm
         self.model: nn.Module = self.learner
         if ranks.world > 1:
-            self.model = DistributedDataParallel(self.learner, broadcast_buffers=False, gradient_as_bucket_view=True)
+            self.model = DistributedDataParallel(self.learner, forward_sync_buffers=False, gradient_as_bucket_view=True)
         groups = parameter_groups(self.learner.backbone, self.learner.method, config.train, rate)
         self.optimizer = torch.optim.Adam(groups, fused=style.tuned or None)
 

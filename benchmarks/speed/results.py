@@ -29,7 +29,7 @@ class WorkloadResult(BaseModel):
 
     def images_per_second(self, part: str) -> dict[str, float | None]:
         return {
-            name: found and self.images_per_step / getattr(found, part).median
+            name: self.images_per_step / getattr(found, part).median if found else None
             for name, found in self.contenders.items()
         }
 

@@ -17,6 +17,7 @@ from ltc_scale.data.augmentation import Views
 from ltc_scale.data.orders import Order
 
 READ_AHEAD = 4
+LINEAR = types.DALIInterpType.INTERP_LINEAR
 
 Key = TypeVar("Key")
 
@@ -67,28 +68,28 @@ class Loader:
             prefetch_queue_depth=2,
             exec_dynamic=True,
         )
-        decoding = {"device": "mixed" if on_gpu else "cpu", "output_type": types.RGB}
+        decoder = "mixed" if on_gpu else "cpu"
         with pipeline:
             encoded, *plan = fn.external_source(source, num_outputs=2 + len(Views._fields) if augment else 1)
             if augment:
-                views: Any = Views(*plan[1:])
-                crops = fn.decoders.image_slice(encoded, views.crop_corner, views.crop_shape, **decoding)
+                views: Any = Views._make(plan[1:])
+                crops = fn.decoders.image_slice(encoded, views.crop_corner, views.crop_shape, device=decoder)
                 images, mirror = _strong(fn.permute_batch(self._resized(crops), indices=plan[0]), views), views.mirror
             else:
-                images, mirror = self._resized(fn.decoders.image(encoded, **decoding)), 0
+                images, mirror = self._resized(fn.decoders.image(encoded, device=decoder)), 0
             mean, std = ([255 * value for value in values] for values in (self.mean, self.std))
             images = fn.crop_mirror_normalize(images, mirror=mirror, mean=mean, std=std, output_layout="HWC")
             pipeline.set_outputs(images)
         return pipeline
 
     def _resized(self, images: Any) -> Any:
-        return fn.resize(images, size=[self.side, self.side], interp_type=types.INTERP_LINEAR, antialias=True)
+        return fn.resize(images, size=[self.side, self.side], interp_type=LINEAR, antialias=True)
 
 
 def _strong(images: Any, views: Any) -> Any:
     """On a weak view, the parameters make each of these do nothing."""
-    images = fn.warp_affine(images, matrix=views.warp, interp_type=types.INTERP_LINEAR)
-    images = fn.coord_transform(images, M=views.colour, T=views.colour_shift, dtype=types.UINT8)
+    images = fn.warp_affine(images, matrix=views.warp, interp_type=LINEAR)
+    images = fn.coord_transform(images, M=views.colour, T=views.colour_shift, dtype=types.DALIDataType.UINT8)
     images = fn.erase(images, anchor=views.erase_corner, shape=views.erase_shape, normalized=True, fill_value=128.0)
     return math.abs(images - (views.fold.gpu() if images.device == "gpu" else views.fold))
 
