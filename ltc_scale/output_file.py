@@ -18,10 +18,8 @@ def output_file(path: Path) -> Iterator[BinaryIO]:
     if path.exists() and not path.is_file():
         raise UserError(f"--out {path} is a folder or a device. Give the name of a file.")
     # `--out *.jpg`, with the output's name forgotten, would cost the user a photo.
-    if path.exists() and (has_image_suffix(path.name) or path.suffix in STORED_SUFFIXES):
-        raise UserError(
-            f"--out {path} would replace a {path.suffix} file, which it cannot have written. Give another name."
-        )
+    if has_image_suffix(path.name) or path.suffix in STORED_SUFFIXES:
+        raise UserError(f"--out {path}: this command writes no {path.suffix} file. Give a name as in its --help.")
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path.resolve()) as file:
         yield file

@@ -53,4 +53,4 @@ def run(arguments: argparse.Namespace) -> None:
         model = load_model(folder, device=arguments.device, domain=arguments.domain)
         rows = write_predictions(model, files, out, arguments.top, arguments.max_unreadable, arguments.workers)
     if arguments.out:
-        print(f"Labelled {rows:,} images in {arguments.out}.", file=sys.stderr)
+        print(f"Labelled {rows:,} image{'s' * (rows > 1)} in {arguments.out}.", file=sys.stderr)

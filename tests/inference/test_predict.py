@@ -76,7 +76,7 @@ def test_no_readable_file_is_an_error_at_any_share(command, finished_run, spoilt
 def test_a_forgotten_output_name_costs_no_photo(command, finished_run, spoilt):
     first, *others = spoilt.glob("*/*.png")
     content = first.read_bytes()
-    assert "would replace" in command("predict", finished_run, "--out", first, *others, status=1).err
+    assert "writes no .png file" in command("predict", finished_run, "--out", first, *others, status=1).err
     assert first.read_bytes() == content
 
 

@@ -74,7 +74,10 @@ def table(tmp_path):
     return [[cell.strip() for cell in re.split(r"(?<!\\)\|", line)[1:-1]] for line in [lines[0], *lines[2:]]]
 
 
-def test_a_stopped_sweep_resumes_and_ends_with_the_result_of_an_unbroken_run(words, finished_run, tmp_path):
+def test_a_stopped_sweep_resumes_and_ends_with_the_result_of_an_unbroken_run(
+    words, finished_run, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     command, folder = words({"targets": ["red"], "seeds": [0]}), tmp_path / "out" / "default" / "red-seed0"
     sweep = subprocess.Popen([sys.executable, "-m", "ltc_scale", *command], cwd=ROOT, stdout=subprocess.DEVNULL)
     try:
