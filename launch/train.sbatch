@@ -13,7 +13,7 @@
 #SBATCH --signal=B:USR1@180
 set -euo pipefail
 
-readonly TRY_AGAIN=75
+readonly TRY_AGAIN=75 TERMINATED=143
 
 ranks=
 cancelled=
@@ -95,5 +95,8 @@ wait "$ranks" || status=$?
 if ((status == TRY_AGAIN)) && [[ -z $cancelled ]]; then
     echo "Saved before the time limit; requeueing job $job."
     scontrol requeue "$job"
+elif ((status == TERMINATED)) && [[ $(scontrol show job "$job") =~ PreemptTime=[0-9] ]]; then
+    # A preempted job that ends within its grace time counts as failed, and is not requeued.
+    while [[ -z $cancelled ]]; do sleep 1 || true; done
 fi
 exit "$status"

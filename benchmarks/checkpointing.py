@@ -1,0 +1,55 @@
+"""How long a checkpoint of ResNet-101 on DomainNet holds up training: python -m benchmarks.checkpointing [FOLDER]
+
+Training waits for a copy to host memory, and a thread does the rest. Copy and write together are an upper bound: the
+cost if that thread took the core, or the interpreter's lock, for all of its time.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ltc_scale.backbones.build import build_backbone
+from ltc_scale.config.schema import Config
+from ltc_scale.training.banner import device_name
+from ltc_scale.training.checkpoints import CheckpointCard, Checkpoints
+from ltc_scale.training.learner import Learner
+from ltc_scale.training.plan import Cursor
+
+CLASSES, DOMAINS, SAVES = 345, 6, 7
+
+
+def training_state(config: Config, device: torch.device) -> dict[str, Tensor]:
+    """The live model, and three more tensors for each weight: its average and Adam's two moments."""
+    learner = Learner(build_backbone("resnet101", 224), CLASSES, DOMAINS, config, bf16=False)
+    learner.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    copies = {f"{n}.{name}": weight.detach().clone() for n in range(3) for name, weight in learner.named_parameters()}
+    return learner.state_dict() | copies
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", help="on the disk to be measured")
+    config, device = Config(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    tensors, copying, in_all = training_state(config, device), [], []
+    with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as folder:
+        checkpoints = Checkpoints(Path(folder), config.train)
+        for step in range(SAVES):
+            start = time.perf_counter()
+            checkpoints.save(CheckpointCard(cursor=Cursor(step=step)), tensors)
+            copying.append(time.perf_counter() - start)
+            checkpoints.wait()
+            in_all.append(time.perf_counter() - start)
+    interval = 60 * config.train.checkpoint_minutes
+    print(f"{sum(t.nbytes for t in tensors.values()) / 1e6:,.0f} MB from {device_name(device)}, {SAVES} saves")
+    for name, seconds in [("training waits", copying), ("copy and write", in_all)]:
+        median, spread = statistics.median(seconds), f"{min(seconds):.2f} to {max(seconds):.2f}"
+        print(f"{name}: {median:.2f} s ({spread}), {median / interval:.2%} of the default {interval:.0f} s")
+
+
+if __name__ == "__main__":
+    main()
