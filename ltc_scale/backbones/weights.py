@@ -32,8 +32,9 @@ def fetch_weights(name: str, folder: Path) -> Path:
 def _repository(name: str) -> str:
     if name not in DIGIT_NETWORKS:
         check_timm_name(name)
-        if repository := timm.models.get_pretrained_cfg(TIMM_NAMES.get(name, name)).hf_hub_id:
-            return repository
+        published = timm.models.get_pretrained_cfg(TIMM_NAMES.get(name, name))
+        if published and published.hf_hub_id:
+            return published.hf_hub_id
     raise UserError(f"'{name}' has no published weights. Train it with model.pretrained=false.")
 
 

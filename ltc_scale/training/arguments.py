@@ -7,7 +7,7 @@ from ltc_scale.config.automatic import resolve
 from ltc_scale.config.loading import folder_name, load_config
 from ltc_scale.config.schema import Config
 from ltc_scale.data.task import Task, open_manifest, open_task
-from ltc_scale.errors import UserError
+from ltc_scale.errors import ReportedError, UserError
 from ltc_scale.training.launchers import find_place
 
 SECONDS_FOR_FIRST_RANK = 5
@@ -21,9 +21,12 @@ def read_arguments(arguments: argparse.Namespace) -> tuple[Config, Task]:
             config = _for_numbered_target(arguments, domains)
         resolve(config, gpu=False)
         return config, open_task(config.data.shards, config.data.target, config.data.sources)
-    except UserError:
+    except UserError as error:
         # The first rank has as a rule found the same fault, and its exit makes the launcher end this rank unheard.
-        time.sleep(SECONDS_FOR_FIRST_RANK if find_place().rank else 0)
+        place = find_place()
+        time.sleep(SECONDS_FOR_FIRST_RANK if place.rank else 0)
+        if place.local_rank:  # The ranks of a node see the same files, so one speaks for them.
+            raise ReportedError(str(error)) from None
         raise
 
 

@@ -76,7 +76,7 @@ class Checkpoints:
 
     def newest_whole(self) -> Path | None:
         """Damaged checkpoints are set aside, not deleted."""
-        damaged = []
+        damaged: list[Path] = []
         for path in reversed(self._all()):
             if _is_whole(path):
                 for bad in damaged:

@@ -2,6 +2,7 @@
 
 import hashlib
 
+import numpy as np
 import torch
 from pydantic import BaseModel
 
@@ -85,7 +86,7 @@ def compare_graphs(method: Method, ranks: Ranks) -> list[str]:
         str(rank)
         for rank, (digest_of_rank, degrees_of_rank) in enumerate(found)
         if digest_of_rank != first_digest
-        or not torch.allclose(torch.tensor(degrees_of_rank), torch.tensor(first_degrees), *[ADJACENCY_TOLERANCE] * 2)
+        or not np.allclose(degrees_of_rank, first_degrees, rtol=ADJACENCY_TOLERANCE, atol=ADJACENCY_TOLERANCE)
     ]
     if apart:
         raise GuardError(

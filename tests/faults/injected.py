@@ -82,6 +82,18 @@ def corrupt_prototype(step, victim, rank):
         before_step(step, lambda job: job.learner.method.head.graph.prototypes[0].add_(1))
 
 
+def scale_edges(factor, victim, rank):
+    """Before each comparison, as another model of GPU would."""
+    pause = Loop._pause
+
+    def patched(loop, report):
+        loop.job.learner.method.head.graph.edge_weights.mul_(factor)
+        pause(loop, report)
+
+    if rank == victim:
+        Loop._pause = patched
+
+
 def not_finite(loss_steps, gradient_steps, victim, rank):
     """At some steps a pixel is NaN; at others all is finite until the backward pass."""
     features, now = Learner.features, {}

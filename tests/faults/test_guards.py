@@ -36,6 +36,12 @@ def test_ranks_that_disagree_stop_before_their_graph_is_saved(train, tmp_path):
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000000004"]
 
 
+@pytest.mark.parametrize(("factor", "status"), [(1 + 1e-6, 0), (1.1, 1)])
+def test_edges_may_differ_in_their_last_bits_only(train, tmp_path, factor, status):
+    output = train(tmp_path, "train.steps=2", world=2, faults=[partial(injected.scale_edges, factor, 1)], status=status)
+    assert ("Ranks disagree" in output) == bool(status)
+
+
 def test_a_collapsed_run_is_stopped_and_can_be_told_to_go_on(train, tmp_path):
     settings = ["train.steps=130", "train.batch_per_domain=2", "train.checkpoint_every=120"]
     assert "have collapsed" in train(tmp_path, *settings, faults=[injected.collapse], status=1)

@@ -45,6 +45,13 @@ def test_every_fault_is_reported_in_one_go(tiny, shards, tmp_path):
     assert str(tar) in output and "none.pt" in output and output.count("Error:") == 1
 
 
+@pytest.mark.parametrize("command", ["check", "train"])
+def test_bad_input_ends_all_ranks_with_one_message(tiny, command):
+    with ForkedJob(2, [command, "--local_rank=0", *tiny, "data.target=rde"]) as job:
+        assert job.wait() == [1, 1]
+        assert job.output.count("Error:") == 1 and "Did you mean 'red'" in job.output
+
+
 def never_start(absent, rank):
     if rank == absent:
         time.sleep(3600)

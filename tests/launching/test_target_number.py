@@ -9,13 +9,13 @@ from ltc_scale.training.arguments import read_arguments
 
 def read(shards, number, *overrides):
     overrides = [f"data.shards={shards}", *overrides]
-    return read_arguments(argparse.Namespace(config="digits_small", overrides=overrides, target_number=number))
+    return read_arguments(argparse.Namespace(config=None, overrides=overrides, target_number=number))
 
 
 def test_each_number_is_a_target_with_a_folder_of_its_own(shards):
     for number, target in enumerate(["blue", "green", "red"]):
         config, task = read(shards, number)
-        assert task.target == target and config.run.dir == Path(f"runs/digits_small/{target}-ltc-seed0")
+        assert task.target == target and config.run.dir == Path(f"runs/{shards.name}/{target}-ltc-seed0")
         assert read(shards, number, "run.dir=given")[0].run.dir == Path("given", target)
 
 
