@@ -3,15 +3,17 @@
 import argparse
 import os
 import sys
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from benchmarks.speed.contenders import Contest
 from benchmarks.speed.results import BENCH_FILE, HEADER, BenchResult, Measurement, WorkloadResult
-from benchmarks.speed.stopwatch import Stopwatch
+from benchmarks.speed.stopwatch import Stopwatch, cpu_seconds
 from benchmarks.speed.workloads import WORKLOADS, scratch_folder
 from ltc_scale.config.schema import TrainSettings
 from ltc_scale.errors import ReportedError, UserError
@@ -29,6 +31,7 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="may be given more than once")
     parser.add_argument("--skip", action="append", choices=OPTIONAL, default=[], help="may be given more than once")
     parser.add_argument("--windows", type=int, default=5, help="timed windows of steps (default: %(default)s)")
+    parser.add_argument("--cpu-time", action="store_true", help="count CPU seconds, for a machine that is busy")
     parser.add_argument("--out", type=Path, default=BENCH_FILE, help="default: %(default)s")
     parser.add_argument("--local_rank", "--local-rank", help="set by the deepspeed launcher")
     arguments = parser.parse_intermixed_args(words)
@@ -41,13 +44,21 @@ def main(words: Sequence[str] | None = None) -> None:
     arguments, load = parse(words), os.getloadavg()[0]
     ranks = join_ranks(TrainSettings().startup_timeout)
     device = device_name(ranks.device)
+    clock = "cpu" if arguments.cpu_time else "wall"
     result = BenchResult(
-        device=device, ranks=ranks.world, cores_per_rank=ranks.cores, load_before=load, overrides=arguments.overrides
+        device=device,
+        ranks=ranks.world,
+        cores_per_rank=ranks.cores,
+        load_before=load,
+        clock=clock,
+        overrides=arguments.overrides,
     )
-    _say(ranks, f"{device}, {ranks.world} rank(s) with {ranks.cores} core(s) each, load {load:.1f}")
+    _say(ranks, f"{device}, {ranks.world} rank(s) with {ranks.cores} core(s) each, load {load:.1f}, {clock} time")
+    # The trainer times its own steps, so the clock has to change for it too.
+    timer = mock.patch("time.perf_counter", cpu_seconds if arguments.cpu_time else time.perf_counter)
     # A DataLoader's workers deliver together, so a window spans at least one round of them.
     gpu_window = max(MIN_GPU_WINDOW, *ranks.gather(ranks.cores))
-    with scratch_folder(arguments.out.parent, ranks) as scratch:
+    with scratch_folder(arguments.out.parent, ranks) as scratch, timer:
         for name in dict.fromkeys(arguments.workload or (GPU_WORKLOADS if ranks.on_gpu else CPU_WORKLOADS)):
             config, task = WORKLOADS[name].open(scratch, ranks, arguments.overrides)
             window = gpu_window if ranks.on_gpu else WORKLOADS[name].cpu_window

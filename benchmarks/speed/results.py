@@ -59,6 +59,7 @@ class BenchResult(BaseModel):
     ranks: int
     cores_per_rank: int
     load_before: float
+    clock: str
     overrides: list[str]
     workloads: dict[str, WorkloadResult] = {}
 
@@ -77,6 +78,10 @@ def measured_step_seconds(path: Path) -> float | None:
     if not path.exists():
         return None
     result = BenchResult.model_validate_json(path.read_bytes())
-    workload = result.workloads.get("resnet101") if result.device != "cpu" and result.ranks == 1 else None
+    workload = (
+        result.workloads.get("resnet101")
+        if result.device != "cpu" and result.ranks == 1 and result.clock == "wall"
+        else None
+    )
     ours = workload.contenders.get("ours") if workload else None
     return ours.end_to_end.median if ours else None

@@ -1,16 +1,28 @@
 """Timing steps in windows. Loaders deliver in bursts and a GPU runs behind its host, so single steps say little."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
+import psutil
 import torch
 from pydantic import BaseModel
 
 WARM_UP_WINDOWS = 2
 
 Item = TypeVar("Item")
+
+
+def cpu_seconds() -> float:
+    """Of this process and its loader's workers. Unlike the wall clock, it hardly feels other programs."""
+    seconds = time.process_time() + sum(os.times()[2:4])
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            seconds += sum(child.cpu_times()[:2])
+    return seconds
 
 
 class Timing(BaseModel):
@@ -40,7 +52,9 @@ class Stopwatch(NamedTuple):
     device: torch.device
 
     def measure(self, step: Callable[[Item], object], batches: Iterator[Item]) -> Timing:
-        warm_up, _ = self._time(step, batches, WARM_UP_WINDOWS * self.window)
+        start = time.time()
+        self._time(step, batches, WARM_UP_WINDOWS * self.window)
+        warm_up = time.time() - start
         timed = [self._time(step, batches, self.window) for _ in range(self.windows)]
         steps, waits = ([seconds / self.window for seconds in column] for column in zip(*timed, strict=True))
         return Timing.of(steps, waits, warm_up)
