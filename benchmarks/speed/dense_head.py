@@ -38,10 +38,10 @@ class DenseHead(LtCHead):
         log_weights = log_kernel(distances, sigma, seen)
         similarity = _nearest(log_weights.exp(), self.kept)
         among_prototypes = torch.cat([edges.weights, features.new_zeros(nodes, batch)], dim=1)
+        if self.gcn.normalise:
+            among_prototypes = among_prototypes / among_prototypes.sum(1, keepdim=True).clamp(min=0.5)
         from_queries = torch.cat([similarity, torch.eye(batch, device=features.device)], dim=1)
         extended = torch.cat([among_prototypes, from_queries])
-        if self.gcn.normalise:
-            extended = extended / extended.sum(1, keepdim=True).clamp(min=0.5)
         first, second = self.gcn.first, self.gcn.second
         hidden = self.gcn.activation(extended @ (torch.cat([prototypes, features]) @ first.weight.T) + first.bias)
         logits = extended @ (hidden @ second.weight.T) + second.bias

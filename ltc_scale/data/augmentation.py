@@ -4,7 +4,6 @@ They are drawn here, as a pure function of seed, domain and position, so that an
 the number of ranks and however often the run was resumed.
 """
 
-import os
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +11,9 @@ import numpy as np
 DRAWS = 32
 """Uniform numbers for each image. Philox gives four for each step of its counter."""
 MAX_ROTATION, MAX_SHEAR, MAX_SHIFT, MAX_LOG_ZOOM = np.radians(20), 0.25, 0.1, 0.2
-X_FOLD = float(os.environ.get("X_FOLD", 0.3))
-X_INV = float(os.environ.get("X_INV", 0.2))
-X_GREY = float(os.environ.get("X_GREY", 0.2))
-X_ERASE = float(os.environ.get("X_ERASE", 0.4))
+MAX_ERASED_SIDE = 0.4
+WARP_CHANCE, ERASE_CHANCE, GREY_CHANCE, INVERT_CHANCE, SOLARISE_CHANCE = 0.5, 0.5, 0.2, 0.2, 0.3
+"""In a strong view. With every change made to every view, too many show no class at all."""
 LUMA = np.array([0.299, 0.587, 0.114])
 
 
@@ -51,16 +49,17 @@ def augmented_views(
     crop_shape = np.minimum(np.sqrt(area * stretch), 1)
     # Rounded down, so that a crop never reaches past the image by a rounding error.
     crop_corner = 0.999 * uniform[:, 3:5] * (1 - crop_shape)
-    erase_shape = X_ERASE * uniform[:, 6:8] * strong[:, None]
+    erase_shape = MAX_ERASED_SIDE * uniform[:, 6:8] * (strong & (uniform[:, 30] < ERASE_CHANCE))[:, None]
     signed = (2 * uniform - 1) * strong[:, None]
-    colour, colour_shift = _colour(signed[:, 15:22], grey=strong & (uniform[:, 22] < X_GREY))
+    colour, colour_shift = _colour(signed[:, 15:22], grey=strong & (uniform[:, 22] < GREY_CHANCE))
     kind = uniform[:, 23:24]
-    fold = np.where(kind < X_INV, 1, np.where(kind < X_INV + X_FOLD, uniform[:, 24:27], 0)) * 255 * strong[:, None]
+    solarised = uniform[:, 24:27] * (kind < INVERT_CHANCE + SOLARISE_CHANCE)
+    fold = 255 * np.where(kind < INVERT_CHANCE, 1, solarised) * strong[:, None]
     views = Views(
         crop_corner=crop_corner,
         crop_shape=crop_shape,
         mirror=mirror & (uniform[:, 5] < 0.5),
-        warp=_warp(signed[:, 10:15], side),
+        warp=_warp(signed[:, 10:15] * (uniform[:, 29:30] < WARP_CHANCE), side),
         colour=colour,
         colour_shift=colour_shift,
         fold=fold[:, None, None],

@@ -39,11 +39,12 @@ class GCN(nn.Module):
         return self._among_prototypes(edges).propagate(self.messages(prototypes, edges).second) + self.second.bias
 
     def query_logits(self, queries: Tensor, edges: Edges, messages: Messages) -> Tensor:
-        """[B, K]. A query's row of equation 9 is its edges to the prototypes and a 1 for itself."""
-        degrees = 1 + edges.weights.sum(1, keepdim=True) if self.normalise else 1
-        heard = queries @ self.first.weight.T + edges.propagate(messages.first)
-        hidden = self.activation(heard / degrees + self.first.bias)
-        return (hidden @ self.second.weight.T + edges.propagate(messages.second)) / degrees + self.second.bias
+        """[B, K]. A query's row of equation 9 is its edges to the prototypes and a 1 for itself.
+
+        The row is not normalised: that would make the images farthest from all prototypes the most confident.
+        """
+        hidden = self.activation(self.first(queries) + edges.propagate(messages.first))
+        return self.second(hidden) + edges.propagate(messages.second)
 
     def _among_prototypes(self, edges: Edges) -> Edges:
         # A prototype's edge to itself weighs 1, so the floor touches only those not yet seen.

@@ -11,6 +11,7 @@ from ltc_scale.method.prototypes import moving_average
 from ltc_scale.method.settings import MethodSettings
 
 SIGMA_DECAY = 0.9
+SHARPNESS = 1.5
 
 
 class GraphState(NamedTuple):
@@ -76,16 +77,12 @@ class KnowledgeGraph(nn.Module):
         return GraphState(prototypes, seen, sigma, edges)
 
     def _bandwidth(self, spread: Tensor, decay: float) -> Tensor:
-        """The σ at which a typical edge to an image's own class weighs 1/(D + 1): its D such edges then about match
-        its edge to itself, whatever the features' scale and the number of classes."""
+        """The σ at which a typical edge to an image's own class weighs (D + 1)^−SHARPNESS. Its D such edges then make
+        up about a third of its row, whatever the features' scale and the number of classes."""
         if self.settings.sigma != "auto":
             return self.sigma.clone()
         total, count = spread
-        wanted = (
-            (total / count.clamp(min=1) / (2 * self.settings.x_sharp * math.log(self.domains + 1)))
-            .sqrt()
-            .clamp(min=1e-3)
-        )
+        wanted = (total / count.clamp(min=1) / (2 * SHARPNESS * math.log(self.domains + 1))).sqrt().clamp(min=1e-3)
         return torch.where(count > 0, wanted.lerp(self.sigma, decay), self.sigma)
 
 

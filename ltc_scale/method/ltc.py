@@ -43,20 +43,16 @@ class LtC(Method):
             losses |= self.head.absorb(BatchStatistics(*totals), images * self.domains)
         else:
             logits = self.head(features)
-            pseudo = self.labeller(logits[weak].softmax(1), labels, logits[sources])
+            pseudo = self.labeller(logits[weak].softmax(1), labels)
             (pseudo_statistics,) = sum_over_ranks(pseudo.statistics)
         self.labeller.update(pseudo_statistics, images)
 
-        losses["source"] = F.cross_entropy(logits[sources], labels, label_smoothing=settings.x_smooth)
+        prior = self.labeller.source_log_prior() if settings.balance_sources else 0
+        losses["source"] = source_loss(logits[sources] + prior, labels)
         if settings.entropy_weight:
             losses["entropy"] = settings.entropy_weight * ramp * entropy(logits[weak]).mean()
-        if settings.x_div:
-            shares = self.labeller.running[2 : 2 + self.classes].clone()
-            losses["div"] = (
-                settings.x_div * ramp * (logits[weak].softmax(1).mean(0) * (shares * self.classes).log()).sum()
-            )
         if settings.self_training_weight:
-            errors = F.cross_entropy(logits[strong], pseudo.labels, reduction="none", label_smoothing=settings.x_smooth)
+            errors = F.cross_entropy(logits[strong], pseudo.labels, reduction="none")
             losses["self_training"] = settings.self_training_weight * ramp * (errors * pseudo.accepted).mean()
         observations["pseudo_label_rate"] = pseudo.accepted.float().mean()
         return Outcome(losses, observations, logits[weak])
@@ -83,23 +79,11 @@ class LtC(Method):
         return slice(len(labels)), slice(len(labels), end_of_weak), slice(end_of_weak, None)
 
     def _read(self, head: LtCHead, features: Tensor, labels: Tensor, knowledge: Knowledge | None = None) -> Reading:
-        sources, weak, _ = self._rows(labels)
+        _, weak, _ = self._rows(labels)
         answer = head.answer(features, knowledge)
         with torch.no_grad():
-            by_domain = answer.log_weights[weak].unflatten(1, (self.domains, self.classes))
-            votes = by_domain.logsumexp(1).softmax(1)
-            if self.settings.x_votemode == "target":
-                votes = by_domain[:, -1].softmax(1)
-            if self.settings.x_votemode == "product":
-                seen = head.graph.seen.view(self.domains, -1)
-                votes = (
-                    torch.where(seen.any(0), (by_domain * seen).sum(1) / seen.sum(0).clamp(min=1), -1e4)
-                    .mul(2)
-                    .softmax(1)
-                )
-            pseudo = self.labeller(
-                answer.logits[weak].softmax(1).lerp(votes, self.settings.vote), labels, answer.logits[sources]
-            )
+            votes = answer.log_weights[weak].unflatten(1, (self.domains, self.classes)).logsumexp(1).softmax(1)
+            pseudo = self.labeller(answer.logits[weak].softmax(1).lerp(votes, self.settings.vote), labels)
         known = torch.cat([labels, torch.where(pseudo.accepted, pseudo.labels, -1)])
         domains = torch.arange(weak.stop, device=labels.device) // len(pseudo.labels)
         statistics = head.statistics(features[: weak.stop], domains, known, answer.distances[: weak.stop])

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from ltc_scale.method.settings import MethodSettings
 
 ENTROPY_BOUND = 0.5
+MAX_THRESHOLD = 0.95
+SHARE_FLOOR = 0.01
+"""Of an even share. It keeps finite what is divided by the share of a class that never occurs."""
 MEMORY_PER_CLASS = 50
 """The running statistics remember about this many images for each class, whatever the batch size."""
 
@@ -27,29 +30,29 @@ class PseudoLabeller(nn.Module):
     def __init__(self, classes: int, settings: MethodSettings) -> None:
         super().__init__()
         self.classes, self.settings = classes, settings
-        self.register_buffer("running", torch.cat([torch.ones(2), torch.full([2 * classes], 1 / classes)]))
+        # Confidence starts at 1, so an untrained classifier's labels are not accepted.
+        self.register_buffer("running", torch.cat([torch.ones(1), torch.full([2 * classes], 1 / classes)]))
 
     @torch.no_grad()
-    def forward(self, probabilities: Tensor, source_labels: Tensor, source_logits: Tensor) -> PseudoLabels:
+    def forward(self, probabilities: Tensor, source_labels: Tensor) -> PseudoLabels:
         """From the target's class probabilities [b, K]. It reads running statistics only, never other images."""
-        (threshold, source_confidence), shares, source_shares = self.running.split([2, self.classes, self.classes])
+        mean_confidence, shares, _ = self.running.split([1, self.classes, self.classes])
         if self.settings.pseudo_labels == "entropy":
             confidence, labels = probabilities.max(1)
             accepted = torch.special.entr(probabilities).sum(1) < ENTROPY_BOUND
         else:
-            floor = 0.01 / self.classes
-            pull = ((source_shares + floor) / (shares + floor)) ** self.settings.alignment
-            confidence, labels = F.normalize(probabilities * pull, p=1, dim=1).max(1)
-            if self.settings.x_relative:
-                accepted = confidence >= self.settings.x_relative * source_confidence
-            else:
-                # A class that is predicted more rarely than the sources would suggest gets a lower bar.
-                accepted = confidence >= threshold.clamp(max=0.95) * (1 / pull).clamp(max=1)[labels]
+            surplus = (self.classes * shares + SHARE_FLOOR) ** self.settings.alignment
+            confidence, labels = F.normalize(probabilities / surplus, p=1, dim=1).max(1)
+            threshold = (mean_confidence ** (1 - self.settings.strictness)).clamp(max=MAX_THRESHOLD)
+            # Alignment also lowers the bar for a class that is rarely predicted.
+            accepted = confidence >= threshold * surplus.clamp(max=1)[labels]
         per_source_image = shares.new_full(source_labels.shape, len(labels) / len(source_labels))
         source_counts = torch.zeros_like(shares).index_add_(0, source_labels, per_source_image)
-        sc = source_logits.softmax(1).amax(1).mean() * len(labels)
-        statistics = torch.cat([confidence.sum()[None], sc[None], probabilities.sum(0), source_counts])
-        return PseudoLabels(labels, accepted, statistics)
+        return PseudoLabels(labels, accepted, torch.cat([confidence.sum()[None], probabilities.sum(0), source_counts]))
+
+    def source_log_prior(self) -> Tensor:
+        """[K]"""
+        return (self.classes * self.running[-self.classes :] + SHARE_FLOOR).log()
 
     def update(self, statistics: Tensor, images: int) -> None:
         self.running.lerp_(statistics.detach() / images, images / (images + MEMORY_PER_CLASS * self.classes))

@@ -21,7 +21,7 @@ class MethodSettings(Section):
     neighbours: Literal["auto", "all"] | PositiveInt = "auto"
     """Edges that a node keeps, the nearest first. `auto` is the number of domains."""
     normalise: bool = True
-    """Whether each row of the adjacency is divided by its sum."""
+    """Whether a prototype's row of the adjacency is divided by its sum."""
     beta: Share = 0.7
     """The decay of the prototypes' moving average."""
     hidden: Literal["features"] | PositiveInt = 256
@@ -34,11 +34,11 @@ class MethodSettings(Section):
     """λ₁, the weight of the global relation loss."""
     local_weight: NonNegativeFloat = 0.1
     """λ₂, the weight of the local relation loss."""
-    prototype_weight: NonNegativeFloat = 1.0
+    prototype_weight: NonNegativeFloat = 0.1
     """The weight of the prototypes' classification loss."""
-    edge_weight: NonNegativeFloat = 0.0
+    edge_weight: NonNegativeFloat = 1.0
     """The weight of the loss that draws an image's edges to its own class in every domain."""
-    vote: Annotated[float, Field(ge=0, le=1)] = 0.0
+    vote: Annotated[float, Field(ge=0, le=1)] = 0.5
     """The prototypes' share in a pseudo-label; the rest is the classifier's."""
     entropy_weight: NonNegativeFloat = 0.0
     """The weight of the entropy of target predictions."""
@@ -46,15 +46,14 @@ class MethodSettings(Section):
     """The weight with which a weak view's pseudo-label teaches a strong view. At 0 there is no strong view."""
     pseudo_labels: Literal["adaptive", "entropy"] = "adaptive"
     """Which pseudo-labels count: those over a threshold that adapts, or those whose entropy is under 0.5."""
-    alignment: Annotated[float, Field(ge=0, le=1)] = 0.5
-    """How far pseudo-labels are pulled towards the sources' class shares: 0 not at all, 1 fully."""
-    ramp: Annotated[float, Field(ge=0, le=1)] = 0.2
+    strictness: Share = 0.5
+    """The adaptive threshold is the target's mean confidence to the power of 1 − this. 0 suits a random start."""
+    alignment: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """How far pseudo-labels are pulled towards even class shares: 0 not at all, 1 fully."""
+    balance_sources: bool = True
+    """Whether the sources' class shares are kept out of the classifier, by adding their logarithm in its loss."""
+    ramp: Annotated[float, Field(ge=0, le=1)] = 0.4
     """The share of the run over which the losses on the target rise from 0 to their weight."""
-    x_relative: float = 0.0
-    x_sharp: float = 1.0
-    x_div: float = 0.0
-    x_smooth: float = 0.0
-    x_votemode: str = "all"
 
     @property
     def uses_graph(self) -> bool:

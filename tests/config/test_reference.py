@@ -19,4 +19,4 @@ def test_every_key_and_preset_is_listed():
 
 
 def test_every_key_has_a_meaning():
-    assert [key for key, field in KEYS.items() if not field.description and ".x_" not in key] == []
+    assert [key for key, field in KEYS.items() if not field.description] == []

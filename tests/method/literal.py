@@ -50,10 +50,10 @@ def graph(prototypes, queries, nodes, sigma, settings):
     return features, torch.cat([torch.cat([A, torch.zeros_like(S)], 1), torch.cat([S.T, identity], 1)])
 
 
-def gcn(layers, features, adjacency, normalise):
-    """Equation 10, before the softmax."""
-    if normalise:
-        adjacency = torch.stack([row / row.sum() if row.sum() else row for row in adjacency])
+def gcn(layers, features, adjacency, normalised):
+    """Equation 10, before the softmax. The first `normalised` rows, the prototypes', are divided by their sums."""
+    rows = enumerate(adjacency)
+    adjacency = torch.stack([row / row.sum() if row.sum() and number < normalised else row for number, row in rows])
     hidden = F.relu(adjacency @ features @ layers.first.weight.T + layers.first.bias)
     return adjacency @ hidden @ layers.second.weight.T + layers.second.bias
 

@@ -48,7 +48,7 @@ def test_every_loss_and_gradient_matches_the_printed_equations(seed, D, K, dista
         losses = method(features, source_labels, torch.tensor(0.5)).losses
 
         read = literal.graph(before, list(features), nodes, sigma, settings)
-        logits = literal.gcn(method.head.gcn, *read, normalise)[len(nodes) :]
+        logits = literal.gcn(method.head.gcn, *read, normalise * D * K)[len(nodes) :]
         target = logits[-PER_DOMAIN:]
         labels = source_labels.tolist() + [row.argmax().item() if literal.entropy(row) < 0.5 else -1 for row in target]
         after = literal.updated_prototypes(before, features, domains, labels, 0.7)
@@ -57,7 +57,7 @@ def test_every_loss_and_gradient_matches_the_printed_equations(seed, D, K, dista
             "global": 20 * literal.global_loss(adjacency, after, D, K),
             "local": 0.001 * literal.local_loss(after, features, domains, labels),
             "prototype": literal.prototype_loss(
-                literal.gcn(method.head.gcn, stacked, adjacency, normalise), after, nodes
+                literal.gcn(method.head.gcn, stacked, adjacency, normalise * D * K), after, nodes
             ),
             "source": literal.source_loss(logits, domains, labels, D - 1),
             "entropy": sum(map(literal.entropy, target)) / PER_DOMAIN,

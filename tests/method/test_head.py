@@ -40,7 +40,7 @@ def test_the_default_graph_is_alive_at_any_scale_and_size(classes, domains, scal
     features, labels = batch(200)
     edges = head.answer(features).edges
     on_own_class = (edges.weights * (edges.ends % classes == labels[:, None])).sum() / edges.weights.sum()
-    assert 0.3 < neighbour_weight(edges).mean() < 0.7
+    assert 0.2 < neighbour_weight(edges).mean() < 0.5
     assert on_own_class > 0.9
 
 
