@@ -8,7 +8,8 @@ from torch import Tensor
 
 def information_score(mean_probabilities: Tensor, mean_entropy: Tensor) -> float:
     """The mutual information between image and predicted class, over log K: 1 when confident and evenly spread."""
-    return float(torch.special.entr(mean_probabilities).sum() - mean_entropy) / math.log(len(mean_probabilities))
+    information = float(torch.special.entr(mean_probabilities).sum() - mean_entropy)
+    return max(0.0, information) / math.log(len(mean_probabilities))
 
 
 def effective_classes(shares: Tensor) -> float:

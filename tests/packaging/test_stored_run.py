@@ -1,0 +1,73 @@
+"""What a release stored must open in every later one. Never remake a sample: add one for each new format version.
+
+run-v1 is an 8-step run on shards-v1 with a checkpoint at step 6. It began from mostly zero weights, so it packs small.
+"""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import ltc_scale
+from ltc_scale.cli import main
+from ltc_scale.config.schema import TrainSettings
+from ltc_scale.errors import UserError
+from ltc_scale.reporting.history import read_history
+from ltc_scale.reporting.result import Result
+from ltc_scale.training.checkpoints import Checkpoints
+from ltc_scale.training.run_folder import RunCard
+
+STORED = Path(__file__).parents[1] / "stored"
+PURE_COLOURS = torch.eye(3)[:, :, None, None].expand(3, 3, 32, 32)
+CHANCE_OF_BLUE = torch.tensor([0.51613, 0.47894, 0.47511])
+
+
+@pytest.fixture
+def run(tmp_path):
+    with tarfile.open(STORED / "run-v1.tar.xz") as archive:
+        archive.extractall(tmp_path / "run", filter="data")
+    return tmp_path / "run"
+
+
+def test_the_stored_model_gives_the_answers_that_it_gave(run):
+    model = ltc_scale.load_model(run / "model", device="cpu")
+    assert model.classes == ["blue", "red"]
+    torch.testing.assert_close(model.probabilities(PURE_COLOURS)[:, 0], CHANCE_OF_BLUE, atol=1e-4, rtol=0)
+
+
+def test_the_stored_run_folder_is_read_whole(run, tmp_path):
+    assert Result.load(run).steps == 8
+    assert [record.step for record in read_history(run / "metrics.jsonl")] == [1, 2, 4, 6, 8]
+    assert main(["report", str(run), "--out", str(tmp_path / "report.html")]) == 0
+
+
+def test_the_stored_checkpoint_resumes_to_the_stored_model(run, run_ranks, tmp_path):
+    (tmp_path / "config.json").write_text(RunCard.load(run).config.model_dump_json())
+    shutil.rmtree(run / "model")
+    paths = [f"data.shards={STORED / 'shards-v1'}", f"run.dir={run}"]
+    run_ranks(1, "launch/train.py", "--config", tmp_path / "config.json", *paths)
+    assert Result.load(run).resumed_from == 6
+    resumed = ltc_scale.load_model(run, device="cpu").probabilities(PURE_COLOURS)[:, 0]
+    torch.testing.assert_close(resumed, CHANCE_OF_BLUE, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "read"),
+    [
+        ("model", "model/model.json", ltc_scale.load_model),
+        ("run", "run.json", RunCard.load),
+        ("result", "result.json", Result.load),
+        (
+            "checkpoint",
+            "checkpoints/step-000000006/checkpoint.json",
+            lambda run: Checkpoints(run / "checkpoints", TrainSettings()).newest_whole(),
+        ),
+    ],
+)
+def test_a_newer_format_is_refused_by_name(run, kind, file, read):
+    (run / file).write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(UserError, match=f"{kind} format version 2"):
+        read(run)
