@@ -1,7 +1,7 @@
 """How long a checkpoint of ResNet-101 on DomainNet holds up training: python -m benchmarks.checkpointing [FOLDER]
 
-Training waits for a copy to host memory, and a thread does the rest. Copy and write together are an upper bound: the
-cost if that thread took the core, or the interpreter's lock, for all of its time.
+Training waits for a copy to host memory, and a thread does the rest. The processor time of both is what training
+loses on a machine with no core to spare.
 """
 
 import argparse
@@ -35,18 +35,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", help="on the disk to be measured")
     config, device = Config(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    tensors, copying, in_all = training_state(config, device), [], []
+    tensors, copying, in_all, processor = training_state(config, device), [], [], []
     with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as folder:
         checkpoints = Checkpoints(Path(folder), config.train)
         for step in range(SAVES):
-            start = time.perf_counter()
+            start, used = time.perf_counter(), time.process_time()
             checkpoints.save(CheckpointCard(cursor=Cursor(step=step)), tensors)
             copying.append(time.perf_counter() - start)
             checkpoints.wait()
             in_all.append(time.perf_counter() - start)
+            processor.append(time.process_time() - used)
     interval = 60 * config.train.checkpoint_minutes
     print(f"{sum(t.nbytes for t in tensors.values()) / 1e6:,.0f} MB from {device_name(device)}, {SAVES} saves")
-    for name, seconds in [("training waits", copying), ("copy and write", in_all)]:
+    for name, seconds in [("training waits", copying), ("processor time", processor), ("until it is whole", in_all)]:
         median, spread = statistics.median(seconds), f"{min(seconds):.2f} to {max(seconds):.2f}"
         print(f"{name}: {median:.2f} s ({spread}), {median / interval:.2%} of the default {interval:.0f} s")
 
