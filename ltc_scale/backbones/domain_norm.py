@@ -76,7 +76,7 @@ def split_batch_norm(network: nn.Module, shares: Sequence[int], frozen: bool = F
     """Replace every BatchNorm layer of a network."""
     for name, child in network.named_children():
         if isinstance(child, _BatchNorm):
-            setattr(network, name, DomainBatchNorm(child, shares, frozen))
+            setattr(network, name, DomainBatchNorm(child, shares, frozen).train(child.training))
         else:
             split_batch_norm(child, shares, frozen)
 
