@@ -61,7 +61,7 @@ def _build(name: str, image_size: int, pretrained: bool | Path) -> tuple[nn.Modu
 
     name = TIMM_NAMES.get(name, name)
     options: dict = {"num_classes": 0}
-    if timm.models.get_pretrained_cfg(name).fixed_input_size:
+    if (published := timm.models.get_pretrained_cfg(name)) and published.fixed_input_size:
         options["img_size"] = image_size
     with torch.random.fork_rng(devices=[], enabled=bool(pretrained)):
         fresh = timm.create_model(name, **options)

@@ -91,7 +91,7 @@ def _flattened(content: Any, source: str | Path) -> dict[str, Any]:
     example = '{"train": {"steps": 100}}'
     if not isinstance(content, dict):
         raise UserError(f"{source} must hold sections of settings, such as {example}.")
-    values = {}
+    values: dict[str, Any] = {}
     for section, settings in content.items():
         if section not in Config.model_fields:
             raise UserError(f"{source} has an unknown section '{section}'. {suggest(section, Config.model_fields)}")

@@ -57,7 +57,9 @@ def test_an_override_is_read_by_the_type_of_its_key(override, value):
     assert flat_values(load_config("pacs_r18", [override]))[override.partition("=")[0]] == value
 
 
-@given(key=st.sampled_from(sorted(KEYS)), text=st.text(max_size=8) | st.sampled_from(["nan", "-1", "1e999", "~x", "\0"]))
+@given(
+    key=st.sampled_from(sorted(KEYS)), text=st.text(max_size=8) | st.sampled_from(["nan", "-1", "1e999", "~x", "\0"])
+)
 def test_any_override_loads_or_is_refused_by_name(key, text):
     try:
         assert key in flat_values(load_config(None, [f"{key}={text}"]))

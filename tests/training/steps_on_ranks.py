@@ -40,6 +40,8 @@ def steps(ranks, settings):
 if __name__ == "__main__":
     ranks = join_ranks(timeout=300)
     out, *settings = sys.argv[1:]
-    found = {name: list(steps(ranks, [*settings, f"method.name={name}"])) for name in ("ltc", "m3sda", "dann", "oracle")}
+    found = {
+        name: list(steps(ranks, [*settings, f"method.name={name}"])) for name in ("ltc", "m3sda", "dann", "oracle")
+    }
     torch.save(found, Path(out) / f"{ranks.rank}-of-{ranks.world}.pt")
     torch.distributed.destroy_process_group()
