@@ -15,6 +15,10 @@ from ltc_scale.errors import UserError
 class DamagedError(UserError):
     """A stored file is cut off, changed or missing."""
 
+    def __init__(self, message: str, path: Path | None = None) -> None:
+        super().__init__(message)
+        self.path = path
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:

@@ -24,6 +24,7 @@ def resolve(config: Config, gpu: bool) -> Config:
     pretrained = choose(model, "pretrained", not digits)
     side = choose(data, "image_size", DIGIT_SIDE if digits else 224 if gpu else 112)
     choose(data, "mirror", not digits)
+    choose(train, "max_steps", None if train.epochs != "auto" else 50_000 if gpu else 2000)
     choose(train, "epochs", 20.0 if gpu else 5.0)
     rate = choose(train, "learning_rate", 2e-3 if not pretrained else 1e-5 if is_transformer(backbone) else 1e-4)
     choose(train, "head_rate_factor", max(1.0, PRETRAINED_HEAD_RATE / rate) if pretrained else 1.0)

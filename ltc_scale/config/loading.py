@@ -39,7 +39,7 @@ def load_config(source: str | Path | None, overrides: Iterable[str] = ()) -> Con
         if isinstance(path := getattr(settings, name), Path):
             setattr(settings, name, Path(os.path.expanduser(path)))  # noqa: PTH111 - Path's raises on "~x"
     if config.run.dir is None and config.data.shards and config.data.target:
-        config.run.dir = _default_run_dir(config, Path(source).stem if source else config.data.shards.resolve().name)
+        config.run.dir = _default_run_dir(config, _config_name(source) if source else config.data.shards.resolve().name)
     return config
 
 
@@ -135,6 +135,11 @@ def _wrong_value(key: str, value: Any, error: ValidationError) -> UserError:
 
 def folder_name(domain: str) -> str:
     return re.sub(r"[^\w-]", "_", domain)
+
+
+def _config_name(source: str | Path) -> str:
+    """The paper's presets share their files' names with ours."""
+    return ("paper-" if Path(source).parent.name == "paper" else "") + Path(source).stem
 
 
 def _default_run_dir(config: Config, group: str) -> Path:

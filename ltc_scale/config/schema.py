@@ -54,6 +54,8 @@ class TrainSettings(Section):
     """The length in steps. When given, it wins over `epochs`."""
     min_steps: PositiveInt = 300
     """A run whose length is in epochs takes at least this many steps, however large its batch."""
+    max_steps: Auto | PositiveInt | None = "auto"
+    """And at most this many. `auto` is no limit if `epochs` is given, else 50,000 on a GPU and 2,000 on a CPU."""
     learning_rate: Auto | PositiveFloat = "auto"
     """The backbone's peak rate at `reference_batch`. `auto` is 2e-3 from a random start, 1e-4 for a pretrained
     convolutional network and 1e-5 for a pretrained transformer."""

@@ -81,4 +81,6 @@ def check_sizes(folder: Path, manifest: Manifest, domain: str) -> None:
 
 
 def damaged(path: Path, how: str) -> DamagedError:
-    return DamagedError(f"The shard file {path} {how}. Copy it again, or rerun `ltc-scale shard`, which repairs it.")
+    return DamagedError(
+        f"The shard file {path} {how}. Copy it again, or rerun `ltc-scale shard`, which repairs it.", path
+    )

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -39,7 +40,20 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _train_on_two_ranks(settings: list[str]) -> None:
     """On the CPU, so that the demo is the same on a machine with one GPU or none."""
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*launcher, "--nproc-per-node=2", "-m", "ltc_scale", "train", "--config", "demo", *settings]
-    if subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}).returncode:
-        raise UserError("The demo's training stopped, for the reason above. The same command resumes it.")
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    job = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    command = [sys.executable, "-m", "ltc_scale", "train", "--config", "demo", *settings]
+    ranks = [
+        subprocess.Popen(command, env=job | {"RANK": rank, "LOCAL_RANK": rank, "CUDA_VISIBLE_DEVICES": ""})
+        for rank in "01"
+    ]
+    try:
+        failed = ranks[0].wait() or ranks[1].wait()
+    finally:
+        for rank in ranks:
+            rank.terminate()  # One that is still training saves first.
+        for rank in ranks:
+            rank.wait()
+    if failed:
+        raise UserError("The demo stopped, for the reason above. To start it afresh, give another folder with --out.")

@@ -96,10 +96,12 @@ def assemble(config: Config, task: Task, ranks: Ranks, *, resuming: bool = False
     weights = config.model.pretrained if ranks.is_first and not resuming else False
     assert weights != "auto"
     backbone = ranks.together(lambda: build_backbone(config.model.backbone, side, weights))
-    threads = min(ranks.cores, torch.get_num_threads(), MAX_DALI_THREADS) if data.threads == "auto" else data.threads
+    # On a GPU, a site's OMP_NUM_THREADS=1 must not starve the decoder.
+    cores = ranks.cores if ranks.on_gpu else min(ranks.cores, torch.get_num_threads())
+    threads = min(cores, MAX_DALI_THREADS) if data.threads == "auto" else data.threads
     loader = Loader(side, backbone.mean, backbone.std, ranks.device, threads)
 
-    bf16 = wants_bf16(train.precision, ranks.device)
+    bf16 = all(ranks.gather(wants_bf16(train.precision, ranks.device)))  # Unlike nodes must send alike.
     learner = Learner(backbone, len(task.manifest.classes), len(task.domains), config, bf16)
     engine = start_engine(learner, train, plan.learning_rate, ranks.device)
     average = WeightAverage(learner, train.average * plan.steps)

@@ -1,8 +1,6 @@
 """What `ltc-scale check` tries. Each check runs on all ranks, with the job's own code, and leaves nothing behind."""
 
-import ctypes
 import math
-import os
 import shutil
 import socket
 import tempfile
@@ -24,6 +22,7 @@ from ltc_scale.data.task import Task
 from ltc_scale.errors import UserError
 from ltc_scale.training.assembly import Job, assemble
 from ltc_scale.training.banner import device_name
+from ltc_scale.training.driver import cuda_versions
 from ltc_scale.training.plan import Cursor
 from ltc_scale.training.ranks import Ranks
 from ltc_scale.training.run_folder import RunCard, refuse_other_run
@@ -58,15 +57,8 @@ class Checks:
         return own
 
     def devices(self) -> str:
-        driver = _driver_cuda_version()
-        cuda = f"the driver supports CUDA {driver}, and torch is built for CUDA {torch.version.cuda}"
-        own = f"{device_name(self.ranks.device)} ({cuda})" if self.ranks.on_gpu else "cpu"
+        own = f"{device_name(self.ranks.device)} ({cuda_versions()})" if self.ranks.on_gpu else "cpu"
         found = self.ranks.gather(own)
-        if driver and not self.ranks.on_gpu and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-            raise UserError(
-                f"{socket.gethostname()} has an NVIDIA driver, but torch can use no GPU there: {cuda}. Ask the "
-                "scheduler for GPUs, or update the driver. To train on the CPU, set CUDA_VISIBLE_DEVICES to nothing."
-            )
         return ", ".join(f"{found.count(kind)} × {kind}" for kind in sorted(set(found)))
 
     def collectives(self) -> str:
@@ -157,13 +149,3 @@ def _rate(amounts: Iterable[int]) -> float:
         if time.perf_counter() - start > SAMPLE_SECONDS:
             break
     return total / (time.perf_counter() - start)
-
-
-def _driver_cuda_version() -> str | None:
-    """Asked of the driver itself, which answers even when it is too old for torch."""
-    number = ctypes.c_int()
-    try:
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
-    except OSError:
-        return None
-    return f"{number.value // 1000}.{number.value % 1000 // 10}"

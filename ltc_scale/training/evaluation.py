@@ -29,6 +29,7 @@ class Scores(NamedTuple):
     accuracy: dict[str, float]
     """In percent, for each domain that has labels to score on."""
     images: dict[str, int]
+    """Those that the accuracy is of; for a domain with no labels, all."""
     target_score: float
     """Needs no labels."""
     target_neighbour_weight: float | None
@@ -58,7 +59,7 @@ class Evaluator:
         means = target[3:] / target[0]
         return Scores(
             {domain: 100 * float(total[2] / total[1]) for domain, total in totals.items() if total[1]},
-            {domain: int(total[0]) for domain, total in totals.items()},
+            {domain: int(total[1] or total[0]) for domain, total in totals.items()},
             information_score(means[2:], means[1]),
             float(means[0]) if isinstance(model.method.head, LtCHead) else None,
         )

@@ -76,9 +76,13 @@ class Loop:
         job, cursor = self.job, self.state.cursor
         # Before every checkpoint too, so that a graph in dispute is never saved.
         compare_graphs(job.learner.method, job.ranks)
-        self._log(report, self.evaluate() if cursor.progress == 1 or job.plan.evaluation_due(cursor) else None)
+        is_last = cursor.progress == 1
+        if not is_last:
+            self._log(report, self.evaluate() if job.plan.evaluation_due(cursor) and not self.signals else None)
         if self._checkpoint_due() and job.ranks.is_first:
             self.checkpoints.save(self.state, job.tensors())
+        if is_last:  # This evaluation is long, so the training is made safe first.
+            self._log(report, self.evaluate())
         self.checkpoint_wanted = False
 
     def _notes(self, clock: StepClock) -> Notes:

@@ -31,6 +31,8 @@ class Plan:
     def steps(self) -> int:
         """The length of the whole run, were it all at this batch."""
         by_epochs = math.ceil(float(self.settings.epochs) * self.largest_domain / self.global_batch)
+        if isinstance(self.settings.max_steps, int):
+            by_epochs = min(by_epochs, self.settings.max_steps)
         return self.settings.steps or max(by_epochs, self.settings.min_steps)
 
     @property

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import joblib
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
@@ -13,6 +14,7 @@ from accelerate.utils import gather_object, reduce
 from torch import Tensor
 
 from ltc_scale.errors import ReportedError, UserError
+from ltc_scale.training.driver import refuse_unusable_gpu
 from ltc_scale.training.launchers import export_place, find_place
 
 Value = TypeVar("Value")
@@ -74,7 +76,8 @@ def join_ranks(timeout: float) -> Ranks:
     device = _device(place.local_rank, place.local_world)
     cores = _cores(place.local_world)
     # torchrun sets one thread whatever the machine, so under it the setting says nothing of the user's wishes.
-    if "OMP_NUM_THREADS" not in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
+    wanted = os.environ.get("OMP_NUM_THREADS")
+    if wanted is None or (wanted == "1" and "TORCHELASTIC_RUN_ID" in os.environ):
         torch.set_num_threads(cores)
     backend = "nccl" if device.type == "cuda" else "gloo"
     if not dist.is_initialized():
@@ -96,6 +99,7 @@ def join_ranks(timeout: float) -> Ranks:
 
 def _device(local_rank: int, local_world: int) -> torch.device:
     if not torch.cuda.is_available():
+        refuse_unusable_gpu()
         return torch.device("cpu")
     visible = torch.cuda.device_count()
     # SLURM can show each task its own GPU alone.
@@ -108,7 +112,7 @@ def _device(local_rank: int, local_world: int) -> torch.device:
 
 
 def _cores(local_world: int) -> int:
-    allowed = len(os.sched_getaffinity(0))
+    allowed = joblib.cpu_count()  # It heeds a container's quota as well as the affinity.
     if "SLURM_CPUS_PER_TASK" in os.environ and "SLURM_STEP_NUM_TASKS" in os.environ:
         return min(allowed, int(os.environ["SLURM_CPUS_PER_TASK"]))
     return max(1, allowed // local_world)

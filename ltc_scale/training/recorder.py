@@ -60,6 +60,13 @@ class Recorder:
         for sink in self.sinks:
             sink.write(self.last)
 
+    def write_scores_alone(self, health: Health, scores: Scores) -> None:
+        """The last record, for a run that resumed with only its final evaluation left to do."""
+        values: dict = {"accuracy": scores.accuracy, "target_score": scores.target_score, "time": time.time()}
+        record = Record(step=self.last_step, progress=1, learning_rate=0, skipped_steps=health.skipped_steps, **values)
+        for sink in self.sinks:
+            sink.write(record)
+
     def _speed(self, reports: list[Report]) -> dict:
         def by_rank(field: str) -> list[float]:
             notes_by_rank = zip(*(report.notes for report in reports), strict=True)

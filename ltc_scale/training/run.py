@@ -19,6 +19,7 @@ from ltc_scale.reporting.prometheus_metrics import Vitals
 from ltc_scale.reporting.records import RunFacts, Sink
 from ltc_scale.reporting.result import Result
 from ltc_scale.reporting.terminal import TerminalSink
+from ltc_scale.storage import DamagedError
 from ltc_scale.training import run_folder
 from ltc_scale.training.assembly import Job, assemble
 from ltc_scale.training.banner import banner, device_name, run_facts
@@ -29,7 +30,7 @@ from ltc_scale.training.loop import Loop
 from ltc_scale.training.ranks import Ranks, join_ranks
 from ltc_scale.training.recorder import Recorder
 from ltc_scale.training.signals import StopRequest, exit_status
-from ltc_scale.training.staging import stage
+from ltc_scale.training.staging import discard_damaged_copy, stage
 from ltc_scale.training.watchdog import Watchdog
 
 
@@ -50,6 +51,8 @@ def run_training(config: Config, task: Task, stop: StopRequest) -> int:
             return _train(config, task, ranks, folder, watchdog, stop)
         except GuardError as error:
             raise ranks.shared_error(str(error)) from None
+        except DamagedError as error:
+            raise discard_damaged_copy(error, task, config.data.stage) from None
         except torch.OutOfMemoryError:
             raise UserError("The GPU is out of memory. Lower train.batch_per_domain or data.image_size.") from None
         except RuntimeError as error:
@@ -130,6 +133,8 @@ def _finish(loop: Loop, facts: RunFacts, folder: Path) -> None:
 
     def save() -> None:
         history = list(read_history(folder / run_folder.METRICS))
+        if not history or history[-1].step < facts.last_step:
+            loop.recorder.write_scores_alone(loop.state.health, scores)
         result = Result(
             method=facts.method,
             target=target,

@@ -1,5 +1,6 @@
 """The run's folder: whose it is, and that only one job writes to it."""
 
+import hashlib
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -31,12 +32,15 @@ class RunCard(Document):
     data_checksum: str
     config: Config
     """As the last start resolved it."""
+    weights_checksum: str | None = None
+    """Of the weights file that the run began from, if it was given one. The file may move, or go."""
 
     def identity(self) -> dict[str, Any]:
         recipe = {key: value for key, value in flat_values(self.config).items() if not key.startswith(OPERATIONAL)}
-        recipe["model.pretrained"] = bool(self.config.model.pretrained)  # A weights file may move, or be fetched.
+        if isinstance(self.config.model.pretrained, Path):
+            recipe["model.pretrained"] = "a file"
         if self.config.train.steps:
-            recipe["train.epochs"] = recipe["train.min_steps"] = None
+            recipe["train.epochs"] = recipe["train.min_steps"] = recipe["train.max_steps"] = None
         return {"the data's checksum": self.data_checksum[:16], **recipe}
 
 
@@ -48,7 +52,8 @@ def claim(folder: Path, card: RunCard) -> FileLock:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=LOCK_WAIT_SECONDS)
         refuse_other_run(folder, card)
-        card.save(folder)
+        earlier = RunCard.load(folder).weights_checksum if (folder / RunCard.FILE).exists() else None
+        card.model_copy(update={"weights_checksum": _weights_checksum(card.config) or earlier}).save(folder)
     except Timeout:
         raise UserError(f"Another job is training in {folder}. Wait for it to end, or give another run.dir.") from None
     except OSError as error:
@@ -63,8 +68,18 @@ def refuse_other_run(folder: Path, card: RunCard) -> None:
         if holds_work:
             raise UserError(f"{folder} holds files that are not this run's. Give a new folder as run.dir.")
         return
-    old, new = RunCard.load(folder).identity(), card.identity()
+    earlier = RunCard.load(folder)
+    old, new = earlier.identity(), card.identity()
+    if earlier.weights_checksum and (checksum := _weights_checksum(card.config)):
+        old["the weights file's checksum"], new["the weights file's checksum"] = earlier.weights_checksum, checksum
     # A start that failed before its first step left nothing to protect, and should not block the corrected command.
     if holds_work and (changed := [key for key in new if old[key] != new[key]]):
         differences = "; ".join(f"{key} was {old[key]} and is now {new[key]}" for key in changed)
         raise UserError(f"{folder} holds a different run: {differences}. Give another run.dir, or delete that folder.")
+
+
+def _weights_checksum(config: Config) -> str | None:
+    if not (isinstance(path := config.model.pretrained, Path) and path.is_file()):
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]

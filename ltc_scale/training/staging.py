@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from ltc_scale.data.manifest import StoredFile
 from ltc_scale.data.task import Task, damaged
-from ltc_scale.storage import write_whole
+from ltc_scale.storage import DamagedError, write_whole
 
 SPARE_BYTES = 2**30
 """Left free for the node's other users."""
@@ -20,7 +20,7 @@ SPARE_BYTES = 2**30
 
 def stage(task: Task, scratch: Path) -> Task:
     """The task as read from `scratch`. If the shards do not fit there, the task as it was."""
-    folder = scratch.expanduser() / f"ltc-scale-{os.getuid()}-{task.manifest.checksum()[:16]}"
+    folder = _copy_folder(task, scratch)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if folder.lstat().st_uid != os.getuid():
@@ -35,6 +35,20 @@ def stage(task: Task, scratch: Path) -> Task:
         )
         return task
     return replace(task, folder=folder)
+
+
+def discard_damaged_copy(error: DamagedError, task: Task, scratch: Path | None) -> DamagedError:
+    """Or every later job on this node would reuse it. Returns the error that the user should see."""
+    if not (scratch and error.path and error.path.parent == _copy_folder(task, scratch)):
+        return error
+    error.path.unlink(missing_ok=True)
+    return DamagedError(
+        f"The staged shard {error.path} on {socket.gethostname()} was damaged. The same command copies it afresh."
+    )
+
+
+def _copy_folder(task: Task, scratch: Path) -> Path:
+    return scratch.expanduser() / f"ltc-scale-{os.getuid()}-{task.manifest.checksum()[:16]}"
 
 
 def _copy_missing(task: Task, folder: Path) -> None:

@@ -121,3 +121,7 @@ def test_without_shards_the_domainnet_command_says_how_to_build_them_before_impo
     done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout == "1 False\n"
     assert "ltc-scale shard domainnet data/domainnet" in done.stderr
+
+
+def test_no_two_presets_share_a_run_folder():
+    assert len({load_config(preset).run.dir for preset in preset_names()}) == len(preset_names())

@@ -3,10 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ltc_scale.data.task import open_task
+from ltc_scale.data.task import damaged, open_task
 from ltc_scale.errors import UserError
 from ltc_scale.training import staging
-from ltc_scale.training.staging import stage
+from ltc_scale.training.staging import discard_damaged_copy, stage
 
 
 @pytest.fixture
@@ -43,3 +43,10 @@ def test_a_changed_shard_is_named_and_not_copied(task, tmp_path):
     with pytest.raises(UserError, match=tar.name):
         stage(task, tmp_path / "local")
     assert not list((tmp_path / "local").rglob(tar.name))
+
+
+def test_a_damaged_copy_is_discarded_and_an_original_never(task, tmp_path):
+    copy, original = (next(folder.glob("*.tar")) for folder in (stage(task, tmp_path).folder, task.folder))
+    assert "copies it afresh" in str(discard_damaged_copy(damaged(copy, "is changed"), task, tmp_path))
+    discard_damaged_copy(damaged(original, "is changed"), task, tmp_path)
+    assert original.exists() and not copy.exists()

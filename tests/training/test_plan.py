@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ltc_scale.config.automatic import resolve
 from ltc_scale.config.loading import load_config
 from ltc_scale.training.plan import Cursor, Plan
 
@@ -29,3 +30,11 @@ def test_changes_of_world_size_keep_the_epochs_and_the_evaluations(stretches, la
     assert cursor.progress == 1
     assert 3 * 240 <= cursor.position < 3 * 240 + 8
     assert evaluations == settings.evaluations
+
+
+@pytest.mark.parametrize(
+    ("images", "settings", "steps"),
+    [(100, [], 300), (3200, [], 1000), (10**6, [], 2000), (10**6, ["train.epochs=1"], 62_500)],
+)
+def test_the_default_length_follows_the_data_within_bounds(images, settings, steps):
+    assert Plan(resolve(load_config(None, settings), gpu=False).train, 16, images).steps == steps

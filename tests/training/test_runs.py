@@ -1,6 +1,7 @@
 """Whole runs, as a user starts them."""
 
 import json
+import shutil
 
 import pytest
 
@@ -31,16 +32,18 @@ def test_a_run_learns_and_leaves_its_files(finished_run):
 def test_target_labels_never_touch_the_weights(finished_run, make_shards, run_ranks, tiny, tmp_path):
     scrambled = make_shards(tmp_path / "scrambled", lambda number, name: CLASSES[number * number % 7 % 4])
     bare = make_shards(tmp_path / "bare", lambda number, name: None)
-    runs = [[*tiny, f"data.shards={shards}", f"run.dir={shards}-run"] for shards in (scrambled, bare)]
+    partly = make_shards(tmp_path / "partly", lambda number, name: name if number < 4 else None)
+    runs = [[*tiny, f"data.shards={shards}", f"run.dir={shards}-run"] for shards in (scrambled, bare, partly)]
     # Nor does how often the run is scored.
     runs[1].append("train.evaluations=3")
     run_ranks(1, "-c", SEVERAL_RUNS, json.dumps(runs))
 
     weights = (finished_run / "model/weights.safetensors").read_bytes()
-    for name in ("scrambled-run", "bare-run"):
+    for name in ("scrambled-run", "bare-run", "partly-run"):
         assert (tmp_path / name / "model/weights.safetensors").read_bytes() == weights
     assert result_of(tmp_path / "scrambled-run")["target_accuracy"] < 60
     assert result_of(tmp_path / "bare-run")["target_accuracy"] is None
+    assert result_of(tmp_path / "partly-run")["target_images"] == 4
 
 
 def test_every_baseline_and_the_papers_settings_learn_on_the_same_loop(run_ranks, tiny, tmp_path):
@@ -67,3 +70,13 @@ def test_ranks_score_each_image_exactly_once(run_ranks, tiny, tmp_path):
     assert result["target_images"] == 23
     assert right == pytest.approx(round(right))
     assert len(result["graph_digests"]) == 2 and len(set(result["graph_digests"])) == 1
+
+
+def test_a_run_killed_in_its_final_evaluation_ends_whole(finished_run, run_ranks, tiny, tmp_path):
+    run = shutil.copytree(finished_run, tmp_path / "run", ignore=shutil.ignore_patterns("model", "result.json"))
+    (run / "metrics.jsonl").write_text("".join((run / "metrics.jsonl").read_text().splitlines(keepends=True)[:-1]))
+    run_ranks(1, "launch/train.py", *tiny, f"run.dir={run}")
+    history = list(read_history(run / "metrics.jsonl"))
+    assert [record.step for record in history] == list(range(1, 41))
+    assert (result_of(run)["resumed_from"], history[-1].accuracy["red"]) == (40, result_of(run)["target_accuracy"])
+    assert (run / "model/model.json").read_bytes() == (finished_run / "model/model.json").read_bytes()

@@ -1,0 +1,22 @@
+import pytest
+
+from ltc_scale.config.loading import load_config
+from ltc_scale.errors import UserError
+from ltc_scale.training.run_folder import RunCard, claim
+
+
+def test_a_weights_file_may_move_or_go_but_not_change(tmp_path):
+    def start(weights):
+        claim(
+            tmp_path / "run", RunCard(data_checksum="0", config=load_config(None, [f"model.pretrained={weights}"]))
+        ).release()
+
+    for name, content in [("first", "a"), ("moved", "a"), ("other", "b")]:
+        (tmp_path / name).write_text(content)
+    start(tmp_path / "first")
+    (tmp_path / "run/checkpoints").mkdir()
+    start(tmp_path / "moved")
+    start(tmp_path / "gone")
+    for weights, difference in [(tmp_path / "other", "weights file's checksum"), ("true", "model.pretrained")]:
+        with pytest.raises(UserError, match=difference):
+            start(weights)
