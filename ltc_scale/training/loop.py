@@ -78,7 +78,7 @@ class Loop:
         compare_graphs(job.learner.method, job.ranks)
         is_last = cursor.progress == 1
         if not is_last:
-            self._log(report, self.evaluate() if job.plan.evaluation_due(cursor) and not self.signals else None)
+            self._log(report, self.evaluate() if job.plan.evaluation_due(cursor) else None)
         if self._checkpoint_due() and job.ranks.is_first:
             self.checkpoints.save(self.state, job.tensors())
         if is_last:  # This evaluation is long, so the training is made safe first.
