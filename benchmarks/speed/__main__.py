@@ -30,6 +30,7 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings, such as train.compile=true")
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="may be given more than once")
     parser.add_argument("--skip", action="append", choices=OPTIONAL, default=[], help="may be given more than once")
+    parser.add_argument("--compiled-on-cpu", action="store_true", help="time tuned_pytorch_compiled on a CPU too")
     parser.add_argument("--windows", type=int, default=5, help="timed windows of steps (default: %(default)s)")
     parser.add_argument("--cpu-time", action="store_true", help="count CPU seconds, for a machine that is busy")
     parser.add_argument("--out", type=Path, default=BENCH_FILE, help="default: %(default)s")
@@ -44,6 +45,8 @@ def main(words: Sequence[str] | None = None) -> None:
     arguments, load = parse(words), os.getloadavg()[0]
     ranks = join_ranks(TrainSettings().startup_timeout)
     device = device_name(ranks.device)
+    if not (ranks.on_gpu or arguments.compiled_on_cpu):
+        arguments.skip.append("tuned_pytorch_compiled")  # Compiling it takes minutes there.
     clock = "cpu" if arguments.cpu_time else "wall"
     result = BenchResult(
         device=device,
