@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ltc_scale.data.manifest import Manifest
+from ltc_scale.data.sharding.defaults import recipe_files
 from ltc_scale.errors import UserError, suggest
 from ltc_scale.storage import DamagedError
 
-RECIPES = Path(__file__).parents[1] / "recipes"
 MAX_NODES = 30_000
 """Domains × classes. Finding each prototype's neighbours takes memory that grows with the square of this."""
 
@@ -59,7 +59,7 @@ def open_task(folder: Path | None, target: str | None, sources: list[str] | None
 def open_manifest(folder: Path) -> Manifest:
     if (folder / Manifest.FILE).exists():
         return Manifest.load(folder)
-    is_recipe = (RECIPES / f"{folder.name}.json").is_file()
+    is_recipe = folder.name in recipe_files()
     if not is_recipe and folder.is_dir() and any(child.is_dir() for child in folder.iterdir()):
         raise UserError(
             f"{folder} holds no shards. If these are your images, shard them and train on the result:\n"

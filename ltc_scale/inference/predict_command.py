@@ -5,8 +5,7 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
-from ltc_scale.data.sharding.command import percentage
-from ltc_scale.data.sharding.defaults import MAX_UNREADABLE_PERCENT
+from ltc_scale.data.sharding.command import add_max_unreadable
 from ltc_scale.errors import UserError
 from ltc_scale.inference.arguments import add_device, add_domain, add_model
 from ltc_scale.inference.location import find_model
@@ -23,13 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--top", "--top-k", metavar="K", type=int, default=1, help="add the columns label_2, confidence_2, ... up to K"
     )
-    parser.add_argument(
-        "--max-unreadable",
-        metavar="PERCENT",
-        type=percentage,
-        default=MAX_UNREADABLE_PERCENT,
-        help="the share of files that may be unreadable and left out (default: %(default)g%%)",
-    )
+    add_max_unreadable(parser)
     parser.add_argument("--workers", metavar="N", type=int, help="processes that decode images (default: one a core)")
     add_domain(parser)
     add_device(parser)

@@ -18,7 +18,6 @@ class Recorder:
         self.images_per_step, self.views_per_step = images_per_step, views_per_step
         self.window: list[Report] = []
         self.timed_steps, self.timed_seconds, self.steps_seen = 0, 0.0, 0
-        self.last: Record | None = None
 
     @property
     def images_per_second(self) -> float | None:
@@ -46,7 +45,7 @@ class Recorder:
             values["gradient_norm"] = fmean(report.gradient_norm for report in taken)
         if timed := [report for report in window if report.notes[0].step_seconds]:
             values |= self._speed(timed)
-        self.last = Record(
+        record = Record(
             step=window[-1].step,
             progress=progress,
             time=time.time(),
@@ -58,7 +57,7 @@ class Recorder:
             **values,
         )
         for sink in self.sinks:
-            sink.write(self.last)
+            sink.write(record)
 
     def write_scores_alone(self, health: Health, scores: Scores) -> None:
         """The last record, for a run that resumed with only its final evaluation left to do."""

@@ -36,13 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=SHORTER_SIDE,
         help="reduce images until their shorter side is at most this (default: %(default)s)",
     )
-    parser.add_argument(
-        "--max-unreadable",
-        metavar="PERCENT",
-        type=percentage,
-        default=MAX_UNREADABLE_PERCENT,
-        help="the share of files that may be unreadable and left out (default: %(default)g%%)",
-    )
+    add_max_unreadable(parser)
     parser.add_argument("--workers", metavar="N", type=int, help="processes that clean images (default: one a core)")
     parser.add_argument("--overwrite", action="store_true", help="replace finished shards of other data in OUT")
     parser.add_argument("--quiet", action="store_true", help="print errors only")
@@ -61,6 +55,16 @@ def run(arguments: argparse.Namespace) -> None:
         workers=arguments.workers,
         overwrite=arguments.overwrite,
         quiet=arguments.quiet,
+    )
+
+
+def add_max_unreadable(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--max-unreadable",
+        metavar="PERCENT",
+        type=percentage,
+        default=MAX_UNREADABLE_PERCENT,
+        help="the share of files that may be unreadable and left out (default: %(default)g%%)",
     )
 
 
