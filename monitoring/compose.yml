@@ -16,6 +16,7 @@ services:
     volumes:
       - ./prometheus.yml:/runs/prometheus/prometheus.yml:ro
       - ./alerts.yml:/runs/prometheus/alerts.yml:ro
+      # A volume of Docker's own, since the database needs a local disk and a cluster shares RUNS.
       - prometheus:/prometheus
       - type: bind
         source: ${RUNS:-../runs}/targets

@@ -67,6 +67,7 @@ ROWS = {
 def dashboard_json() -> str:
     runs = (
         dashboard.QueryVariable("run")
+        .id("run")  # Grafana keeps variables by id, and the SDK gives them all the same.
         .datasource(SOURCE)
         .query("label_values(ltc_run_info, run)")
         .refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
@@ -79,7 +80,7 @@ def dashboard_json() -> str:
         .time("now-3h", "now")
         .refresh("10s")
         .tooltip(DashboardCursorSync.CROSSHAIR)
-        .with_variable(dashboard.DatasourceVariable("datasource").type("prometheus"))
+        .with_variable(dashboard.DatasourceVariable("datasource").id("datasource").type("prometheus"))
         .with_variable(runs)
         .with_panel(_headline(STATE).text_mode(BigValueTextMode.NAME).span(8))
     )

@@ -121,7 +121,7 @@ class Prometheus(Services):
 
     def start(self, free_port):
         self.address, self.targets = f"127.0.0.1:{free_port()}", self.folder / "targets"
-        self.serve("prometheus", ROOT / "monitoring" / "start.sh", self.folder, self.address)
+        self.serve("prometheus", ROOT / "monitoring" / "start.sh", self.folder, self.address, self.folder / "data")
         wait_until(self._ready, self.logs, 120)
 
     def ask(self, endpoint, **parameters):

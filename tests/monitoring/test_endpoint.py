@@ -130,5 +130,10 @@ def test_a_scraper_that_died_does_not_keep_the_job(open_sink, tmp_path):
     assert targets(tmp_path) == []
 
 
+def test_each_variable_of_the_dashboard_has_its_own_id():
+    variables = json.loads(dashboard.OUT.read_text())["templating"]["list"]
+    assert {variable["id"]: variable["name"] for variable in variables} == {"datasource": "datasource", "run": "run"}
+
+
 def test_the_stored_dashboard_is_what_its_script_builds():
     assert dashboard.OUT.read_text() == dashboard.dashboard_json()
