@@ -1,12 +1,9 @@
 """The sweep's folder: whose it is, and the configuration of each run in it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from ltc_scale.errors import UserError
+from ltc_scale.locking import FolderLock
 from ltc_scale.storage import write_json
 from ltc_scale.sweep.plan import Run
 
@@ -19,13 +16,8 @@ def adopt(out: Path) -> None:
     (out / ".sweep").touch()
 
 
-@contextmanager
-def locked(out: Path) -> Iterator[None]:
-    try:
-        with FileLock(out / ".lock", timeout=0):
-            yield
-    except Timeout:
-        raise UserError(f"Another sweep is training in {out}. Wait for it to end, or give another --out.") from None
+def locked(out: Path) -> FolderLock:
+    return FolderLock(out / ".lock", f"Another sweep is training in {out}. Wait for it to end, or give another --out.")
 
 
 def write_configs(runs: list[Run]) -> None:

@@ -4,16 +4,13 @@ import hashlib
 from pathlib import Path
 from typing import Any, ClassVar
 
-from filelock import FileLock, Timeout
-
 from ltc_scale.config.loading import flat_values
 from ltc_scale.config.schema import Config
 from ltc_scale.errors import UserError
+from ltc_scale.locking import FolderLock
 from ltc_scale.storage import Document
 
 METRICS, RESULT, MODEL, CHECKPOINTS, ROLL_CALL = "metrics.jsonl", "result.json", "model", "checkpoints", ".roll-call"
-LOCK_WAIT_SECONDS = 5
-"""The ranks of a killed launcher take a moment to leave."""
 
 OPERATIONAL = (
     *("data.shards", "data.stage", "data.threads", "run.dir", "monitoring."),
@@ -44,18 +41,16 @@ class RunCard(Document):
         return {"the data's checksum": self.data_checksum[:16], **recipe}
 
 
-def claim(folder: Path, card: RunCard) -> FileLock:
+def claim(folder: Path, card: RunCard) -> FolderLock:
     """Lock the folder for this job, unless it holds a different run. The lock ends with the process."""
     refuse_other_run(folder, card)
-    lock = FileLock(folder / ".lock", thread_local=False)
+    refusal = f"Another job is training in {folder}. Wait for it to end, or give another run.dir."
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=LOCK_WAIT_SECONDS)
+        lock = FolderLock(folder / ".lock", refusal)
         refuse_other_run(folder, card)
         earlier = RunCard.load(folder).weights_checksum if (folder / RunCard.FILE).exists() else None
         card.model_copy(update={"weights_checksum": _weights_checksum(card.config) or earlier}).save(folder)
-    except Timeout:
-        raise UserError(f"Another job is training in {folder}. Wait for it to end, or give another run.dir.") from None
     except OSError as error:
         raise UserError(f"The run folder {folder} cannot be written: {error.strerror}. Give another run.dir.") from None
     return lock

@@ -8,10 +8,9 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from filelock import FileLock
-
 from ltc_scale.data.manifest import StoredFile
 from ltc_scale.data.task import Task, damaged
+from ltc_scale.locking import FolderLock
 from ltc_scale.storage import DamagedError, write_whole
 
 SPARE_BYTES = 2**30
@@ -25,7 +24,7 @@ def stage(task: Task, scratch: Path) -> Task:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if folder.lstat().st_uid != os.getuid():
             raise OSError(f"{folder} belongs to another user")
-        with FileLock(folder / ".lock"):
+        with FolderLock(folder / ".lock"):
             _copy_missing(task, folder)
     except OSError as error:
         print(

@@ -1,13 +1,18 @@
 """Faults. Each is called in a rank before the trainer starts, with the rank last."""
 
+import errno
+import fcntl
 import hashlib
 import itertools
 import os
 import resource
+import socket
 import time
+from unittest.mock import Mock
 
 import torch
 
+from ltc_scale import locking
 from ltc_scale.training.assembly import Job
 from ltc_scale.training.evaluation import Evaluator
 from ltc_scale.training.learner import Learner
@@ -75,6 +80,18 @@ def slow_start(seconds, rank):
 def refuse_files_over(size, step, rank):
     """The kernel then fails a write part of the way through, as it does on a full disk."""
     before_step(step, lambda job: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)))
+
+
+def on_node_without_flock(name, rank):
+    """Leases are short, so that the test does not wait long for one to lapse."""
+    socket.gethostname = lambda: name
+    fcntl.flock = Mock(side_effect=OSError(errno.ENOSYS, "Function not implemented"))
+    locking.LEASE_SECONDS, locking.RENEWAL_SECONDS, locking.EXIT_SECONDS = 3, 0.1, 1
+
+
+def exhaust_memory(step, victim, rank):
+    if rank == victim:
+        before_step(step, lambda job: torch.empty(2**50))
 
 
 def corrupt_prototype(step, victim, rank):

@@ -14,6 +14,7 @@ from ltc_scale.reporting.result import Result
 from ltc_scale.training.checkpoints import TENSORS, CheckpointCard, Checkpoints, restore
 from ltc_scale.training.plan import Cursor
 from tests.faults import injected
+from tests.launching.gate import wait_until
 
 
 def flip_byte(path, offset):
@@ -23,7 +24,9 @@ def flip_byte(path, offset):
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+    return {
+        path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and not path.name.startswith(".lock")
+    }
 
 
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(train, interrupted, unbroken):
@@ -110,6 +113,18 @@ def test_a_second_job_is_refused_and_the_first_goes_on(start, train, interrupted
         (tmp_path / "go").touch()
         assert first.wait() == [0]
     assert differences(interrupted, unbroken) == []
+
+
+def test_without_flock_a_live_job_keeps_its_folder_and_a_killed_one_resumes_on_another_node(
+    start, train, interrupted, unbroken, tmp_path
+):
+    here, there = (partial(injected.on_node_without_flock, name) for name in ("here", "there"))
+    with start(interrupted, faults=[here, partial(injected.wait_for_file, tmp_path / "never", 14)]) as first:
+        wait_until(lambda: "waiting" in first.output, lambda: first.output, 240)
+        assert "Another job is training" in train(interrupted, faults=[there], status=1)
+    train(interrupted, f"data.stage={tmp_path / 'local'}", faults=[there])
+    assert Result.load(interrupted).resumed_from in (10, 12)
+    assert differences(interrupted, unbroken) == [] and list((tmp_path / "local").glob("*/*.tar"))
 
 
 @pytest.mark.parametrize("change", ["run.seed=1", "data.target=blue", "train.steps=21", "method.name=source_only"])

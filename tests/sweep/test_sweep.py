@@ -164,7 +164,8 @@ def test_a_bad_sweep_is_refused_before_anything_is_written(words, tmp_path, caps
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
-def test_a_folder_of_the_users_or_of_a_running_sweep_is_refused(words, tmp_path, capsys):
+def test_a_folder_of_the_users_or_of_a_running_sweep_is_refused(words, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("ltc_scale.locking.EXIT_SECONDS", 0)
     (out := tmp_path / "out").mkdir()
     (out / "table.csv").write_text("mine")
     assert cli.main(words({})) == 1 and (out / "table.csv").read_text() == "mine"

@@ -2,21 +2,18 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from ltc_scale.data.images import is_junk
 from ltc_scale.data.manifest import Manifest, StoredFile
 from ltc_scale.errors import UserError
+from ltc_scale.locking import FolderLock
 from ltc_scale.storage import Document
 
 DOWNLOADS = "downloads"
-LOCK_WAIT_SECONDS = 2
 _LOCK = ".ltc-scale-shard.lock"
 _SPLIT_FILE = re.compile(r"\.?\d{2,}-[\w-]*-(train|test)(-\d{5,}\.tar|\.npy)(\.partial)?")
 
@@ -51,23 +48,13 @@ def refuse_foreign(out: Path) -> None:
         raise UserError(f"{out} holds files that `ltc-scale shard` did not make. Give a new or empty folder.")
 
 
-@contextmanager
-def claimed(out: Path) -> Iterator[None]:
+def claimed(out: Path) -> FolderLock:
     """Make `out` ours, and keep any other run from writing there."""
     refuse_foreign(out)
     out.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(out / _LOCK)
-    try:
-        lock.acquire(timeout=LOCK_WAIT_SECONDS)  # The workers of a killed run take a moment to let go.
-    except Timeout:
-        raise UserError(
-            f"Another `ltc-scale shard` is writing to {out}. Wait for it, or give another folder."
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()
-        (out / _LOCK).touch()
+    return FolderLock(
+        out / _LOCK, f"Another `ltc-scale shard` is writing to {out}. Wait for it, or give another folder."
+    )
 
 
 def split_stem(domain_number: int, domain: str, split: str) -> str:

@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import os
 import shutil
 import signal
@@ -6,11 +7,13 @@ import subprocess
 import sys
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ltc_scale import locking
 from ltc_scale.data.manifest import Manifest
 from ltc_scale.data.sharding import output, splits
 from ltc_scale.data.sharding.build import build_shards
@@ -134,9 +137,18 @@ def test_a_folder_that_it_did_not_make_is_never_written_to(name, shard, out):
 
 
 def test_two_runs_cannot_share_a_folder(shard, out, monkeypatch):
-    monkeypatch.setattr(output, "LOCK_WAIT_SECONDS", 0)
+    monkeypatch.setattr(locking, "EXIT_SECONDS", 0)
     with output.claimed(out), pytest.raises(UserError, match="Another `ltc-scale shard`"):
         shard()
+
+
+def test_without_flock_a_folder_is_sharded_again_and_stays_marked_as_ours(shard, out, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", Mock(side_effect=OSError(errno.ENOSYS, "Function not implemented")))
+    shard()
+    first = contents(out)
+    shard()
+    assert contents(out) == first
+    assert [name for name in first if name.startswith(".")] == [".ltc-scale-shard.lock"]
 
 
 def test_unreadable_files_are_listed_and_limited(shard, source, out, capsys):
