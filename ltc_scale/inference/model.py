@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ltc_scale.backbones.domain_norm import use_domain
 from ltc_scale.data.images import clean_image
+from ltc_scale.distributed.devices import device_for_inference
 from ltc_scale.errors import UserError, suggest
 from ltc_scale.inference.classifier import Classifier
 from ltc_scale.inference.folder import ModelCard, read_model
@@ -86,26 +87,16 @@ class Model:
 def load_model(folder: str | Path, *, device: str | torch.device | None = None, domain: str | None = None) -> Model:
     """Load a model folder, or the model of a run's folder.
 
-    `device` is by default a GPU, if there is one. `domain` names the domain that the images will come from, whose
-    BatchNorm statistics are used: by default the target.
+    `device` is by default a GPU, if there is one that works. `domain` names the domain that the images will come from,
+    whose BatchNorm statistics are used: by default the target.
     """
-    chosen = _device(device)
+    chosen = device_for_inference(device)
     card, backbone, head = read_model(find_model(folder))
     if domain is not None:
         if domain not in card.domains:
             raise UserError(f"The model knows no domain '{domain}'. {suggest(domain, card.domains)}")
         use_domain(backbone, card.domains.index(domain))
     return Model(card, Classifier(card, backbone, head, chosen), chosen)
-
-
-def _device(wanted: str | torch.device | None) -> torch.device:
-    gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
-    name = str(wanted or ("cuda" if gpus else "cpu"))
-    if name == "cuda" and gpus:
-        name = gpus[torch.cuda.current_device()]
-    if name not in ("cpu", *gpus):
-        raise UserError(f"There is no device '{name}' here. Choose from: {', '.join(['cpu', *gpus])}.")
-    return torch.device(name)
 
 
 def _unit_range(image: Tensor) -> Tensor:

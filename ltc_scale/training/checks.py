@@ -19,10 +19,10 @@ from ltc_scale.config.automatic import resolve
 from ltc_scale.config.schema import Config
 from ltc_scale.data.roles import assign_roles
 from ltc_scale.data.task import Task
+from ltc_scale.distributed.devices import cuda_versions
 from ltc_scale.errors import UserError
 from ltc_scale.training.assembly import Job, assemble
 from ltc_scale.training.banner import device_name
-from ltc_scale.training.driver import cuda_versions
 from ltc_scale.training.plan import Cursor
 from ltc_scale.training.ranks import Ranks
 from ltc_scale.training.run_folder import RunCard, refuse_other_run

@@ -30,7 +30,9 @@ def find_place() -> Place:
         return Place(int(env["RANK"]), world, int(env.get("LOCAL_RANK", 0)), int(local_world))
     if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         world = int(env["SLURM_STEP_NUM_TASKS"])
-        local_world = -(-world // int(env["SLURM_STEP_NUM_NODES"]))
+        # "4(x2),1" is two nodes with four tasks each, and then a node with one.
+        groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])
+        local_world = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))][int(env["SLURM_NODEID"])]
         return Place(int(env["SLURM_PROCID"]), world, int(env["SLURM_LOCALID"]), local_world)
     return Place(0, 1, 0, 1)
 

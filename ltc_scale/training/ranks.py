@@ -1,6 +1,8 @@
 """The ranks of a job: their devices, their process group, and the few things that they do together."""
 
+import json
 import os
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,10 +14,11 @@ import torch.distributed as dist
 from accelerate import PartialState
 from accelerate.utils import gather_object, reduce
 from torch import Tensor
+from torch.distributed.elastic.utils.store import synchronize
 
+from ltc_scale.distributed.devices import Gpus, devices_for_training, find_gpus
 from ltc_scale.errors import ReportedError, UserError
-from ltc_scale.training.driver import refuse_unusable_gpu
-from ltc_scale.training.launchers import export_place, find_place
+from ltc_scale.training.launchers import Place, export_place, find_place
 
 Value = TypeVar("Value")
 
@@ -73,42 +76,48 @@ class Ranks:
 def join_ranks(timeout: float) -> Ranks:
     place = find_place()
     export_place(place)
-    device = _device(place.local_rank, place.local_world)
     cores = _cores(place.local_world)
     # torchrun sets one thread whatever the machine, so under it the setting says nothing of the user's wishes.
     wanted = os.environ.get("OMP_NUM_THREADS")
     if wanted is None or (wanted == "1" and "TORCHELASTIC_RUN_ID" in os.environ):
         torch.set_num_threads(cores)
-    backend = "nccl" if device.type == "cuda" else "gloo"
     if not dist.is_initialized():
-        store = dist.HashStore() if place.world == 1 else None
         try:
-            dist.init_process_group(
-                backend, rank=place.rank, world_size=place.world, store=store, timeout=timedelta(seconds=timeout)
-            )
+            _start_process_group(place, timedelta(seconds=timeout))
         except (dist.DistError, ValueError) as error:
             raise UserError(
                 f"Rank {place.rank} could not meet the others ({str(error).splitlines()[0]}). Check that all "
                 f"{place.world} ranks start, and that they can reach MASTER_ADDR on a free MASTER_PORT."
             ) from None
+    device = torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else torch.device("cpu")
+    if device.type == "cuda":
+        os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed and accelerate take their device from this.
     # Or accelerate would choose anew, from all of the machine's cores.
     os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
     PartialState(cpu=device.type == "cpu")
     return Ranks(place.rank, place.world, device, cores)
 
 
-def _device(local_rank: int, local_world: int) -> torch.device:
-    if not torch.cuda.is_available():
-        refuse_unusable_gpu()
-        return torch.device("cpu")
-    visible = torch.cuda.device_count()
-    # SLURM can show each task its own GPU alone.
-    if visible < local_world and not (visible == 1 and "SLURM_PROCID" in os.environ):
-        raise UserError(f"This node has {visible} GPUs for {local_world} ranks. Start one rank for each GPU.")
-    device = torch.device("cuda", local_rank % visible)
-    os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed takes its device from this.
-    torch.cuda.set_device(device)
-    return device
+def _start_process_group(place: Place, timeout: timedelta) -> None:
+    """The ranks first tell each other which GPUs they see, since NCCL can start only once each has its own."""
+    store = dist.HashStore() if place.world == 1 else next(dist.rendezvous("env://", timeout=timeout))[0]
+    own = json.dumps(find_gpus()).encode()
+    answers = synchronize(store, own, place.rank, place.world, "gpus/", timeout.total_seconds())
+    seen = [Gpus(*json.loads(answer)) for answer in answers]
+    try:
+        device = devices_for_training(seen)[place.rank]
+    except UserError as error:
+        raise (ReportedError(str(error)) if place.rank else error) from None
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        if place.rank == 0 and any(gpus.host == seen[0].host and gpus != seen[0] for gpus in seen):
+            print(
+                f"Warning: the ranks on {seen[0].host} do not see each other's GPUs. If NCCL then fails with 'invalid "
+                "device ordinal', give srun --gpus-per-node in place of --gpus-per-task or --gpu-bind.",
+                file=sys.stderr,
+            )
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, rank=place.rank, world_size=place.world, store=store, timeout=timeout)
 
 
 def _cores(local_world: int) -> int:

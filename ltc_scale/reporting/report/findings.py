@@ -33,7 +33,7 @@ class Findings:
     why_no_images: str = ""
 
 
-def examine(run: Run, shards: Path | None, limit: int, device: str | None) -> Findings:
+def examine(run: Run, shards: Path | None, limit: int, device: torch.device) -> Findings:
     if run.result is None:
         return Findings(why_no_graph=UNFINISHED, why_no_images=UNFINISHED)
     model = load_model(run.folder, device=device)

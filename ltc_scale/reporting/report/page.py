@@ -5,6 +5,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from ltc_scale.distributed.devices import device_for_inference
 from ltc_scale.reporting.report import summary
 from ltc_scale.reporting.report.colours import colours_of
 from ltc_scale.reporting.report.curves import curves
@@ -13,6 +14,7 @@ from ltc_scale.reporting.report.runs import Run
 
 
 def page(runs: list[Run], shards: Path | None, images: int, device: str | None) -> bytes:
+    chosen = device_for_inference(device)
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -28,6 +30,6 @@ def page(runs: list[Run], shards: Path | None, images: int, device: str | None) 
         settings=settings,
         differences=summary.differences(settings),
         curves=curves(runs, colours),
-        findings={run.name: examine(run, shards, images, device) for run in runs},
+        findings={run.name: examine(run, shards, images, chosen) for run in runs},
     )
     return html.encode(errors="backslashreplace")

@@ -1,0 +1,1 @@
+"""Where a process runs: its device, and its place among the ranks of a job."""
