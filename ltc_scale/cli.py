@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 
 from ltc_scale.errors import ReportedError, UserError
+from ltc_scale.memory import explain_lack_of_memory
 
 COMMANDS = {
     "demo": "ltc_scale.demo.command",
@@ -45,14 +46,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
-    except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        print(
-            f"Error: {where}{error.strerror or error}. Check the path, its permissions and free space.", file=sys.stderr
-        )
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    return 1
+    except Exception as error:
+        if not (message := explain_lack_of_memory(error, words[0]) or _explain(error)):
+            raise
+        print(f"Error: {message}", file=sys.stderr)
+        return 1
+
+
+def _explain(error: Exception) -> str | None:
+    """None for a bug, which keeps its traceback."""
+    if isinstance(error, OSError):
+        where = f"{error.filename}: " if error.filename else ""
+        return f"{where}{error.strerror or error}. Check the path, its permissions and free space."
+    return str(error) if isinstance(error, UserError) else None

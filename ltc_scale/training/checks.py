@@ -21,6 +21,7 @@ from ltc_scale.data.roles import assign_roles
 from ltc_scale.data.task import Task
 from ltc_scale.distributed.devices import cuda_versions
 from ltc_scale.errors import UserError
+from ltc_scale.memory import explain_lack_of_memory
 from ltc_scale.training.assembly import Job, assemble
 from ltc_scale.training.banner import device_name
 from ltc_scale.training.plan import Cursor
@@ -136,10 +137,9 @@ class Checks:
     def _attempt(self, check: Callable[[], str]) -> str:
         try:
             return check()
-        except torch.OutOfMemoryError:
-            raise UserError("The GPU is out of memory. Lower train.batch_per_domain or data.image_size.") from None
-        except (RuntimeError, OSError) as error:
-            raise UserError(f"Rank {self.ranks.rank} on {socket.gethostname()}: {error}") from None
+        except (RuntimeError, OSError, MemoryError) as error:
+            lack = explain_lack_of_memory(error, "check")
+            raise UserError(lack or f"Rank {self.ranks.rank} on {socket.gethostname()}: {error}") from None
 
 
 def _rate(amounts: Iterable[int]) -> float:
