@@ -1,3 +1,6 @@
+import os
+import shutil
+import sys
 import time
 
 import pytest
@@ -5,6 +8,7 @@ import pytest
 from benchmarks.forked_job import ForkedJob
 from benchmarks.kill_points import differences
 from ltc_scale.reporting.result import Result
+from tests.cluster.services import ROOT
 from tests.launching.gate import Gate
 
 pytestmark = pytest.mark.cluster
@@ -73,23 +77,75 @@ def test_a_job_that_fails_does_not_requeue(slurm):
     assert slurm.show(job)["Restarts"] == "0" and "Did you mean 'train.steps'" in slurm.output(job)
 
 
+@pytest.fixture
+def placed(slurm):
+    """Each rank as NODE:GPUS:CORES, from a program that the script finds as it would the real one."""
+    program = slurm.folder / ".venv" / "bin" / "ltc-scale"
+    program.parent.mkdir(parents=True, exist_ok=True)
+    program.write_text(
+        "#!/bin/sh -u\n: $MASTER_ADDR; echo $SLURMD_NODENAME:${CUDA_VISIBLE_DEVICES-}:$SLURM_CPUS_PER_TASK"
+    )
+    program.chmod(0o755)
+
+    def run(flags):
+        job = slurm.submit(flags, "digits_small", env={"PATH": os.defpath})
+        slurm.wait_for_state(job, "COMPLETED")
+        return " ".join(sorted(slurm.output(job).split()))
+
+    yield run
+    shutil.rmtree(slurm.folder / ".venv")
+
+
+FOUR_RANKS = "n1:0,1:2 n1:0,1:2 n2:0,1:2 n2:0,1:2"
+THREE_RANKS = "n1:0,1:2 n1:0,1:2 n2:0:2"
+
+
 @pytest.mark.parametrize(
     ("flags", "ranks"),
     [
-        ("--nodes=2 --gpus-per-node=2 --exclusive", ["n1:2", "n1:2", "n2:2", "n2:2"]),
-        ("--nodes=2 --gpus-per-node=2 --cpus-per-gpu=2", ["n1:2", "n1:2", "n2:2", "n2:2"]),
-        ("--nodes=2 --gres=gpu:2 --cpus-per-task=4", ["n1:2", "n1:2", "n2:2", "n2:2"]),
-        ("--nodes=2 --ntasks-per-node=1 --gpus-per-node=2 --cpus-per-task=3", ["n1:3", "n2:3"]),
-        ("--nodes=2 --ntasks-per-node=2 --exclusive", ["n1:2", "n1:2", "n2:2", "n2:2"]),
+        ("--nodes=2 --gpus-per-node=2 --exclusive", FOUR_RANKS),
+        ("--nodes=2 --gpus-per-node=2 --cpus-per-gpu=2", FOUR_RANKS),
+        ("--nodes=2 --gres=gpu:2 --cpus-per-task=4", FOUR_RANKS),
+        ("--nodes=2 --exclusive", FOUR_RANKS),
+        ("--nodes=2 --ntasks-per-node=1 --gpus-per-node=2 --cpus-per-task=3", "n1:0,1:3 n2:0,1:3"),
+        ("--nodes=2 --ntasks-per-node=2 --exclusive", "n1::2 n1::2 n2::2 n2::2"),
+        ("--nodes=2 --exclusive --gpus-per-node=1", "n1:0:4 n2:0:4"),
+        ("--nodes=2 --exclusive --gres=gpu:1", "n1:0:4 n2:0:4"),
+        ("--nodes=1 --exclusive --gpus=1", "n1:0:4"),
+        ("--nodes=2 --gpus=3 --cpus-per-gpu=2", THREE_RANKS),
+        ("--nodes=2 --gpus=3 --exclusive", THREE_RANKS),
+        ("--ntasks=3 --gpus-per-task=1 --cpus-per-task=2", THREE_RANKS),
+        ("--gpus=3 --ntasks-per-gpu=1 --exclusive", THREE_RANKS),
+        ("--nodes=2 --gpus-per-node=2 --exclusive --gpu-bind=closest", FOUR_RANKS),
+        ("--nodes=2 --gpus-per-node=2 --exclusive --gpu-bind=single:1", FOUR_RANKS),
+        ("--nodes=2 --gpus-per-node=2 --exclusive --gpu-bind=none", FOUR_RANKS),
+        ("--nodes=2 --export=NONE", "n1::1 n2::1"),
+        ("--nodes=2 --export=NIL --gpus-per-node=2 --exclusive", FOUR_RANKS),
+        ("--nodes=2 --export=LANG=C", "n1::1 n2::1"),
     ],
 )
-def test_ranks_and_cores_follow_the_sites_flags(slurm, tmp_path, flags, ranks):
-    (tmp_path / "where").write_text('echo "$SLURMD_NODENAME:$SLURM_CPUS_PER_TASK"')
-    job = slurm.submit(
-        flags, "digits_small", env=Gate(tmp_path / "gate").environment | {"LTC_SCALE": f"sh {tmp_path}/where"}
-    )
-    slurm.wait_for_state(job, "COMPLETED")
-    assert sorted(slurm.output(job).split()) == ranks
+def test_ranks_gpus_and_cores_follow_the_sites_flags(placed, flags, ranks):
+    assert placed(flags) == ranks
+
+
+def test_ranks_go_where_the_gpus_are_and_see_none_of_another_jobs(slurm, placed):
+    other = slurm.run("sbatch", "--parsable", "--nodelist=n1", "--gpus=1", "--wrap=sleep 600")
+    slurm.wait_for_state(other, "RUNNING")
+    assert placed("--nodes=2 --gpus=3 --cpus-per-task=3") == "n1:1:1 n2:0,1:1 n2:0,1:1"
+
+
+def test_too_few_cores_are_an_error_and_not_a_wait(slurm):
+    job = slurm.submit("--gpus=3", "digits_small")
+    slurm.wait_for_state(job, "FAILED")
+    assert "n1 has 1 cores for 2 ranks" in slurm.output(job)
+
+
+def test_ranks_under_a_bare_srun_never_share_a_gpu(slurm, tiny, tmp_path):
+    command = [sys.executable, "-m", "tests.distributed.pretend", "train", *tiny, f"run.dir={tmp_path}"]
+    flags = ["--nodes=2", "--ntasks=3", "--gpus-per-node=1", "--exclusive", f"--chdir={ROOT}"]
+    slurm.run("srun", *flags, f"--output={tmp_path / 'log'}", *command, check=False)
+    output = (tmp_path / "log").read_text()
+    assert output.count("Error:") == 1 and "2 ranks on n1 would share 1 GPU." in output, output
 
 
 def test_check_runs_through_the_script_and_under_a_bare_srun(slurm, tiny, tmp_path):
