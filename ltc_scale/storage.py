@@ -1,9 +1,13 @@
 """Stored documents: each carries a format version and appears on disk only when whole."""
 
+import atexit
 import json
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, Self
 
@@ -70,3 +74,17 @@ class Document(BaseModel):
             raise DamagedError(f"{folder} is not a {cls.KIND} folder: it has no {cls.FILE}. Check the path.") from None
         except (ValueError, KeyError, TypeError):
             raise DamagedError(f"{path} is damaged or is not ltc-scale's. Restore it from a copy.") from None
+
+
+def cache_folder(*parts: str) -> Path:
+    """For what can be made again. Under a home that cannot be written, as on some clusters, a temporary folder."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ltc-scale", *parts)
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else _temporary_cache(*parts)
+
+
+@cache
+def _temporary_cache(*parts: str) -> Path:
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="ltc-scale-"), ignore_errors=True)
+    return Path(folder)

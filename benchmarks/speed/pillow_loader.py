@@ -58,9 +58,9 @@ def _crop(encoded: bytes, view: Views, side: int) -> Image.Image:
 
 
 def _augmented(image: Image.Image, view: Views) -> np.ndarray:
-    is_strong = view.colour_shift.any()
-    if is_strong:
+    if view.warped:
         image = image.transform(image.size, Image.Transform.AFFINE, view.warp.ravel().tolist(), BILINEAR)
+    if view.strong:
         image = image.convert("RGB", tuple(np.column_stack([view.colour, view.colour_shift]).ravel().tolist()))
         top, left, bottom, right = image.width * np.append(view.erase_corner, view.erase_corner + view.erase_shape)
         image.paste((128, 128, 128), (int(left), int(top), int(right), int(bottom)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -41,6 +42,8 @@ class DomainBatchNorm(nn.Module):
             mean, variance = self.means[self.domain], self.variances[self.domain]
             normalised = F.batch_norm(batch, mean, variance, self.weight, self.bias, eps=self.eps)
         elif torch.compiler.is_compiling():
+            if type(self.activation) is nn.ReLU:
+                return self.by_reduction(batch, rectify=True)
             normalised = self.by_reduction(batch)
         else:
             normalised = self.by_chunks(batch)
@@ -58,18 +61,58 @@ class DomainBatchNorm(nn.Module):
             parts.append(F.batch_norm(images, mean, variance, self.weight, self.bias, True, momentum, self.eps))
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-    def by_reduction(self, batch: Tensor) -> Tensor:
+    def by_reduction(self, batch: Tensor, rectify: bool = False) -> Tensor:
         """One reduction over a reshaped tensor, which a compiler fuses as it does ordinary BatchNorm."""
-        channels_last = batch.movedim(1, -1)
-        chunks = channels_last.reshape(len(self.pooling), -1, batch.shape[1]).to(self.pooling.dtype)
-        within, chunk_means = torch.var_mean(chunks, dim=1, correction=0)
-        pooling = self.pooling[:, :, None]
-        mean = (pooling * chunk_means).sum(1)
-        variance = (pooling * (within + (chunk_means - mean).square())).sum(1)
-        normalised = (chunks - mean[:, None]) * torch.rsqrt(variance + self.eps)[:, None]
-        if self.weight is not None:
-            normalised = normalised * self.weight + self.bias
-        return normalised.to(batch.dtype).view(channels_last.shape).movedim(-1, 1)
+        channels = self.means[0]
+        weight = torch.ones_like(channels) if self.weight is None else self.weight
+        bias = torch.zeros_like(channels) if self.bias is None else self.bias
+        return _NormByReduction.apply(batch, weight, bias, self.pooling, self.eps, rectify)
+
+
+class _NormByReduction(torch.autograd.Function):
+    """With its backward pass written out, it takes two sums over the batch where autograd takes five.
+
+    With `rectify` a ReLU follows, whose mask is worked out again from the input and so need not be read.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, batch: Tensor, weight: Tensor, bias: Tensor, pooling: Tensor, eps: float, rectify: bool
+    ) -> Tensor:
+        chunks = _as_chunks(batch, pooling)
+        within, chunk_means = torch.var_mean(chunks, dim=1, correction=0, keepdim=True)
+        mean = _pooled(chunk_means, pooling)
+        inverse_deviation = torch.rsqrt(_pooled(within + (chunk_means - mean).square(), pooling) + eps)
+        ctx.rectify = rectify
+        ctx.save_for_backward(batch, weight, bias, pooling, mean, inverse_deviation)
+        output = (chunks - mean) * inverse_deviation * weight + bias
+        return _as_batch(output.relu() if rectify else output, batch)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        batch, weight, bias, pooling, mean, inverse_deviation = ctx.saved_tensors
+        gradients, normalised = _as_chunks(gradient, pooling), (_as_chunks(batch, pooling) - mean) * inverse_deviation
+        if ctx.rectify:
+            gradients = torch.where(normalised * weight > -bias, gradients, 0)
+        for_bias, for_weight = gradients.sum(1, keepdim=True), (gradients * normalised).sum(1, keepdim=True)
+        through_statistics = (_pooled(for_bias, pooling) + normalised * _pooled(for_weight, pooling)) / len(gradients[0])
+        for_batch = _as_batch((gradients - through_statistics) * inverse_deviation * weight, batch)
+        return for_batch, for_weight.sum((0, 1)), for_bias.sum((0, 1)), None, None, None
+
+
+def _as_chunks(batch: Tensor, pooling: Tensor) -> Tensor:
+    """[chunks, values, channels], in the precision of the statistics."""
+    return batch.movedim(1, -1).reshape(len(pooling), -1, batch.shape[1]).to(pooling.dtype)
+
+
+def _as_batch(chunks: Tensor, like: Tensor) -> Tensor:
+    # The compiler drops the copy. A block that returned a view would get its gradient in another layout.
+    return chunks.to(like.dtype).view(like.movedim(1, -1).shape).movedim(-1, 1).clone()
+
+
+def _pooled(by_chunk: Tensor, pooling: Tensor) -> Tensor:
+    """For each chunk, the mean over the chunks of its domain. A plain sum lets the compiler fold it into its reader."""
+    return sum((pooling[:, chunk, None, None] * row for chunk, row in enumerate(by_chunk)), torch.zeros_like(by_chunk))
 
 
 def split_batch_norm(network: nn.Module, shares: Sequence[int], frozen: bool = False) -> None:

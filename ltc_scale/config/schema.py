@@ -75,12 +75,15 @@ class TrainSettings(Section):
     """The largest gradient norm; 0 for no clipping."""
     average: Share = 0.05
     """The weight average's horizon, as a share of the run; 0 keeps the last weights."""
-    precision: Auto | Literal["bf16", "float32"] = "auto"
-    """Of the backbone in training. `auto` is bf16 wherever the GPU or CPU computes in it natively."""
-    compile: bool = False
-    """Compile the backbone. The result is cached for later starts."""
-    capture: bool = False
-    """On a GPU, capture the whole step in a CUDA graph."""
+    precision: Auto | Literal["bf16", "fp16", "float32"] = "auto"
+    """Of the backbone in training. `auto` is bf16 wherever the GPU or CPU computes in it natively, and fp16 with loss
+    scaling on other GPUs."""
+    compile: Auto | bool = "auto"
+    """Compile the backbone and the method. `auto` does on a GPU, if that passes a rehearsal."""
+    capture: Auto | bool = "auto"
+    """On a GPU, replay the step as CUDA graphs. `auto` does, if that passes a rehearsal."""
+    rehearsal_timeout: PositiveFloat = 900
+    """Seconds after which a rehearsal counts as failed."""
     checkpoint_every: PositiveInt | None = None
     """Steps between checkpoints. By default they go by `checkpoint_minutes`."""
     checkpoint_minutes: PositiveFloat = 5

@@ -23,6 +23,8 @@ class Views(NamedTuple):
     crop_corner: np.ndarray
     crop_shape: np.ndarray
     mirror: np.ndarray
+    strong: np.ndarray
+    warped: np.ndarray
     warp: np.ndarray
     """[n, 2, 3], from an output pixel to the pixel that it shows."""
     colour: np.ndarray
@@ -59,7 +61,9 @@ def augmented_views(
         crop_corner=crop_corner,
         crop_shape=crop_shape,
         mirror=mirror & (uniform[:, 5] < 0.5),
-        warp=_warp(signed[:, 10:15] * (uniform[:, 29:30] < WARP_CHANCE), side),
+        strong=strong,
+        warped=strong & (uniform[:, 29] < WARP_CHANCE),
+        warp=_warp(signed[:, 10:15], side),
         colour=colour,
         colour_shift=colour_shift,
         fold=fold[:, None, None],

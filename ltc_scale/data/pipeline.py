@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from nvidia.dali import Pipeline, fn, math, types
+from nvidia.dali import Pipeline, fn, math, pipeline_def, types
+from nvidia.dali.pipeline import do_not_convert
 from PIL import Image
 
 from ltc_scale.data.augmentation import Views
@@ -60,38 +61,53 @@ class Loader:
             yield Batch(tensor, on_host.to(self.device, non_blocking=True))
 
     def _pipeline(self, source: Iterator[tuple], most_views: int, augment: bool) -> Pipeline:
-        on_gpu = self.device.type == "cuda"
-        pipeline = Pipeline(
+        return (_augmenting if augment else _plain)(
+            self,
+            source,
             batch_size=most_views,
             num_threads=self.threads,
-            device_id=self.device.index if on_gpu else None,
+            device_id=self.device.index if self.device.type == "cuda" else None,
             prefetch_queue_depth=2,
             exec_dynamic=True,
         )
-        decoder = "mixed" if on_gpu else "cpu"
-        with pipeline:
-            encoded, *plan = fn.external_source(source, num_outputs=2 + len(Views._fields) if augment else 1)
-            if augment:
-                views: Any = Views._make(plan[1:])
-                crops = fn.decoders.image_slice(encoded, views.crop_corner, views.crop_shape, device=decoder)
-                images, mirror = _strong(fn.permute_batch(self._resized(crops), indices=plan[0]), views), views.mirror
-            else:
-                images, mirror = self._resized(fn.decoders.image(encoded, device=decoder)), 0
-            mean, std = ([255 * value for value in values] for values in (self.mean, self.std))
-            images = fn.crop_mirror_normalize(images, mirror=mirror, mean=mean, std=std, output_layout="HWC")
-            pipeline.set_outputs(images)
-        return pipeline
-
-    def _resized(self, images: Any) -> Any:
-        return fn.resize(images, size=[self.side, self.side], interp_type=LINEAR, antialias=True)
 
 
-def _strong(images: Any, views: Any) -> Any:
-    """On a weak view, the parameters make each of these do nothing."""
-    images = fn.warp_affine(images, matrix=views.warp, interp_type=LINEAR)
-    images = fn.coord_transform(images, M=views.colour, T=views.colour_shift, dtype=types.DALIDataType.UINT8)
-    images = fn.erase(images, anchor=views.erase_corner, shape=views.erase_shape, normalized=True, fill_value=128.0)
-    return math.abs(images - (views.fold.gpu() if images.device == "gpu" else views.fold))
+@pipeline_def
+def _plain(loader: Loader, source: Iterator[tuple]) -> Any:
+    (encoded,) = fn.external_source(source, num_outputs=1)
+    return _normalised(loader, _decoded(loader, encoded), 0)
+
+
+@pipeline_def(enable_conditionals=True)
+def _augmenting(loader: Loader, source: Iterator[tuple]) -> Any:
+    """DALI takes each `if` for each view by itself, so a weak view costs none of the strong one's work."""
+    encoded, image_of_view, *fields = fn.external_source(source, num_outputs=2 + len(Views._fields))
+    views: Any = Views._make(fields)
+    crop = {"roi_start": views.crop_corner, "roi_end": views.crop_corner + views.crop_shape, "roi_relative": True}
+    images = fn.permute_batch(_decoded(loader, encoded, **crop), indices=image_of_view)
+    fold = views.fold.gpu() if loader.device.type == "cuda" else views.fold
+    if views.warped:
+        images = fn.warp_affine(images, matrix=views.warp, interp_type=LINEAR)
+    if views.strong:
+        images = fn.coord_transform(images, M=views.colour, T=views.colour_shift, dtype=types.DALIDataType.UINT8)
+        images = fn.erase(images, anchor=views.erase_corner, shape=views.erase_shape, normalized=True, fill_value=128.0)
+        images = _normalised(loader, math.abs(images - fold), views.mirror)
+    else:
+        images = _normalised(loader, images, views.mirror)
+    return images
+
+
+@do_not_convert
+def _decoded(loader: Loader, encoded: Any, **crop: Any) -> Any:
+    """The whole image is decoded and the resize crops it: decoding a region can crash nvImageCodec on a GPU."""
+    images = fn.decoders.image(encoded, device="mixed" if loader.device.type == "cuda" else "cpu")
+    return fn.resize(images, size=[loader.side, loader.side], interp_type=LINEAR, antialias=True, **crop)
+
+
+@do_not_convert
+def _normalised(loader: Loader, images: Any, mirror: Any) -> Any:
+    mean, std = ([255 * value for value in values] for values in (loader.mean, loader.std))
+    return fn.crop_mirror_normalize(images, mirror=mirror, mean=mean, std=std, output_layout="HWC")
 
 
 def _inputs(order: Order) -> tuple:

@@ -1,6 +1,6 @@
 """The one place where the method's statistics cross ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -15,6 +15,22 @@ BF16_PIECES = 3
 """So many bfloat16 numbers hold a float32 exactly."""
 
 _rounding = ContextVar("rounding", default=False)
+_deferred: list[Callable[[Callable[[], object]], None]] = []
+
+
+@contextmanager
+def deferring_collectives(record: Callable[[Callable[[], object]], None]) -> Iterator[None]:
+    """Inside, collectives go to `record` and do not run. A CUDA graph's capture needs them left out."""
+    _deferred.append(record)
+    try:
+        yield
+    finally:
+        _deferred.pop()
+
+
+def run_collective(collective: Callable[[], object]) -> None:
+    """`collective` must work in place and launch nothing else, so that it can be called again at each replay."""
+    _deferred[-1](collective) if _deferred else collective()
 
 
 @contextmanager
@@ -40,6 +56,11 @@ def sum_over_ranks(*tensors: Tensor) -> list[Tensor]:
     """
     if world_size() == 1:
         return list(tensors)
+    return _sum_outside_compiled_code(*tensors)
+
+
+@torch._disable_dynamo
+def _sum_outside_compiled_code(*tensors: Tensor) -> list[Tensor]:
     return list(_SumOverRanks.apply(*tensors))
 
 
@@ -52,7 +73,7 @@ class _SumOverRanks(torch.autograd.Function):
             sums = _sums_in_bf16(flat, sizes.index(largest))
         else:
             joined = torch.cat(flat)
-            dist.all_reduce(joined)
+            run_collective(lambda: dist.all_reduce(joined))
             sums = list(joined.split(sizes))
         return tuple(total.view_as(tensor) for total, tensor in zip(sums, tensors, strict=True))
 
@@ -69,7 +90,7 @@ def _sums_in_bf16(flat: list[Tensor], rounded: int) -> list[Tensor]:
     bulk, slots = wire[: len(large)].copy_(large), wire[len(large) :].view(world_size(), BF16_PIECES, len(rest))
     for piece in slots[dist.get_rank()]:
         rest = rest - piece.copy_(rest)
-    dist.all_reduce(wire)
+    run_collective(lambda: dist.all_reduce(wire))
     sums = list(slots.to(large.dtype).sum(1).sum(0).split([len(tensor) for tensor in small]))
     sums.insert(rounded, bulk.to(large.dtype))
     return sums

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ltc_scale.method.products import linear
+
 NO_EDGE = -1e4
 """The logarithm of an absent edge: its exponential is exactly 0, and unlike -inf it leaves gradients finite."""
 
@@ -62,7 +64,7 @@ def prototype_edges(points: Tensor, seen: Tensor, sigma: Tensor, neighbours: int
         distances = squared_distances(points, points) * (1 - torch.eye(len(points), device=points.device))
         return Edges(log_kernel(distances, sigma, seen[:, None] & seen).exp(), None)
     with torch.no_grad():
-        remoteness = torch.addmm(points.square().sum(1).masked_fill(~seen, torch.inf), points, points.T, alpha=-2)
+        remoteness = linear(-2 * points, points, points.square().sum(1).masked_fill(~seen, torch.inf))
         ends = remoteness.topk(neighbours + 1, dim=1, largest=False).indices
     # Only the kept edges are measured with a gradient, which spares the backward pass two N×N×d products.
     distances = (_rows(points, ends) - points[:, None]).square().sum(2)

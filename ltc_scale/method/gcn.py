@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from ltc_scale.method.edges import Edges
+from ltc_scale.method.products import linear
 
 
 class Messages(NamedTuple):
@@ -30,9 +31,9 @@ class GCN(nn.Module):
         return self.second(self.activation(self.first(features)))
 
     def messages(self, prototypes: Tensor, edges: Edges) -> Messages:
-        first = prototypes @ self.first.weight.T
+        first = linear(prototypes, self.first.weight)
         hidden = self.activation(self._among_prototypes(edges).propagate(first) + self.first.bias)
-        return Messages(first, hidden @ self.second.weight.T)
+        return Messages(first, linear(hidden, self.second.weight))
 
     def prototype_logits(self, prototypes: Tensor, edges: Edges) -> Tensor:
         """[N, K]"""

@@ -29,6 +29,9 @@ class Result(Document):
     images_per_second: float | None
     device: str
     ranks: int
+    compiled: bool | None = None
+    captured: bool | None = None
+    """What the last start ran; None if its release did not say."""
     graph_nodes: int
     graph_digests: list[str]
     neighbour_weight: float | None

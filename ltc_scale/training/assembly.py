@@ -17,9 +17,10 @@ from ltc_scale.inference.folder import ModelCard
 from ltc_scale.training.averaging import WeightAverage
 from ltc_scale.training.engine import optimizer_tensors, start_engine
 from ltc_scale.training.host import keep_freed_memory
-from ltc_scale.training.learner import Learner, wants_bf16
+from ltc_scale.training.learner import Learner, choose_precision
 from ltc_scale.training.plan import Cursor, Plan
 from ltc_scale.training.ranks import Ranks
+from ltc_scale.training.rehearsal import Script, choose_path
 from ltc_scale.training.step import TrainingStep
 
 MAX_DALI_THREADS = 16
@@ -101,8 +102,12 @@ def assemble(config: Config, task: Task, ranks: Ranks, *, resuming: bool = False
     threads = min(cores, MAX_DALI_THREADS) if data.threads == "auto" else data.threads
     loader = Loader(side, backbone.mean, backbone.std, ranks.device, threads)
 
-    bf16 = all(ranks.gather(wants_bf16(train.precision, ranks.device)))  # Unlike nodes must send alike.
-    learner = Learner(backbone, len(task.manifest.classes), len(task.domains), config, bf16)
+    precision, classes, domains = choose_precision(train.precision, ranks), len(task.manifest.classes), len(task.domains)
+    shape = {"classes": classes, "domains": domains, "world": ranks.world}
+    # Before the model takes its place on the device, so that the rehearsal has the room that the run will have.
+    path = choose_path(Script(config=config, device=str(ranks.device), precision=precision, **shape), ranks)
+    learner = Learner(backbone, classes, domains, config, precision)
     engine = start_engine(learner, train, plan.learning_rate, ranks.device)
     average = WeightAverage(learner, train.average * plan.steps)
-    return Job(config, task, ranks, roles, plan, orders, loader, learner, average, TrainingStep(engine, train, ranks))
+    step = TrainingStep(engine, config, ranks, path)
+    return Job(config, task, ranks, roles, plan, orders, loader, learner, average, step)

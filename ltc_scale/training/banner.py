@@ -34,7 +34,8 @@ def banner(job: Job, facts: RunFacts) -> str:
         "method": f"{facts.method}{warning}{graph}",
         "backbone": f"{config.model.backbone} at {job.loader.side} px, "
         f"{'pretrained' if config.model.pretrained else 'from a random start'}",
-        "ranks": f"{facts.ranks} on {device_name(job.ranks.device)}, in {'bf16' if job.learner.bf16 else 'float32'}",
+        "ranks": f"{facts.ranks} on {device_name(job.ranks.device)}, in {job.learner.precision}",
+        "step": ", ".join(name if on else f"not {name}" for name, on in job.step.path._asdict().items()),
         "batch": f"{plan.global_batch} images a domain ({config.train.batch_per_domain} on each rank)",
         "length": f"{facts.last_step:,} steps, {plan.steps * plan.global_batch / plan.largest_domain:.3g} epochs"
         + (f"; resuming after step {facts.first_step:,}" if facts.first_step else ""),

@@ -32,6 +32,8 @@ class CheckpointCard(Document):
     format_version: int = 1
     cursor: Cursor = Cursor()
     health: Health = Health()
+    loss_scale: dict[str, int | float] = {}  # noqa: RUF012
+    """The state of fp16's loss scaling; empty in any other precision."""
     sha256: str = ""
     """Of the tensors' file, and then of the cursor."""
 

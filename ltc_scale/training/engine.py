@@ -66,4 +66,4 @@ def _optimizer(learner: Learner, settings: TrainSettings, rate: float, device: t
     for group in groups:
         # A tensor, so that a captured step sees the rate change.
         group["lr"] = torch.tensor(group["peak_lr"], device=device)
-    return torch.optim.Adam(groups, fused=True, capturable=settings.capture and device.type == "cuda")
+    return torch.optim.Adam(groups, fused=True, capturable=device.type == "cuda")

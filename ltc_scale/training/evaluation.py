@@ -49,12 +49,13 @@ class Evaluator:
         """Score the first `limit` images of each domain, which are a fair sample, or all of them."""
         self.refresh(model, steps_done, limit)
         # On a CPU, float32 costs little here, and gives the answers that `predict` will give.
-        bf16, model.bf16 = model.bf16, model.bf16 and self.ranks.on_gpu
+        precision = model.precision
+        model.precision = precision if self.ranks.on_gpu else "float32"
         totals = {
             domain: self._totals(model, number, images.select(slice(limit)))
             for number, (domain, images) in enumerate(self.scoring.items())
         }
-        model.bf16 = bf16
+        model.precision = precision
         target = list(totals.values())[-1]
         means = target[3:] / target[0]
         return Scores(

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+
+from ltc_scale.method.collective import run_collective
 
 BUCKET_ELEMENTS = 2**22
 LAST_BUCKET_ELEMENTS = 2**18
@@ -30,16 +33,22 @@ class GradientExchange:
 
     def finish(self, riders: Tensor) -> Tensor:
         """Leave the sums in the parameters' gradients, and return the sum of `riders`."""
-        self.sent += [_Transfer(bucket, self.wire_dtype) for bucket in self.buckets[len(self.sent) :]]
-        self.sent.append(_Transfer(self.last, riders.dtype, riders))
-        summed_riders = [transfer.receive() for transfer in self.sent][-1]
+        late = [_Transfer(bucket, self.wire_dtype) for bucket in self.buckets[len(self.sent) :]]
+        late.append(_Transfer(self.last, riders.dtype, riders))
+        transfers = [*self.sent, *late]
+        run_collective(partial(_exchange, late, transfers))
+        for transfer in transfers:
+            torch._foreach_copy_(transfer.gradients, transfer.views)
         self.missing, self.sent = [len(bucket) for bucket in self.buckets], []
-        return summed_riders
+        return late[-1].riders
 
     def _arrived(self, number: int, _: Tensor) -> None:
         self.missing[number] -= 1
+        first = len(self.sent)
         while len(self.sent) < len(self.buckets) and not self.missing[len(self.sent)]:
             self.sent.append(_Transfer(self.buckets[len(self.sent)], self.wire_dtype))
+        if ready := self.sent[first:]:
+            run_collective(partial(_exchange, ready, []))
 
 
 class _Transfer:
@@ -49,18 +58,20 @@ class _Transfer:
                 parameter.grad = torch.zeros_like(parameter)
         self.gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         sizes = [*(gradient.numel() for gradient in self.gradients), 0 if riders is None else len(riders)]
-        flat = self.gradients[0].new_empty(sum(sizes), dtype=dtype)
-        *parts, self.riders = flat.split(sizes)
+        self.flat = self.gradients[0].new_empty(sum(sizes), dtype=dtype)
+        *parts, self.riders = self.flat.split(sizes)
         self.views = [part.as_strided(like.shape, like.stride()) for part, like in zip(parts, parameters, strict=True)]
         torch._foreach_copy_(self.views, self.gradients)
         if riders is not None:
             self.riders.copy_(riders)
-        self.work = dist.all_reduce(flat, async_op=True)
+        self.work: Any = None
 
-    def receive(self) -> Tensor:
-        self.work.wait()
-        torch._foreach_copy_(self.gradients, self.views)
-        return self.riders
+
+def _exchange(to_start: list[_Transfer], to_await: list[_Transfer]) -> None:
+    for transfer in to_start:
+        transfer.work = dist.all_reduce(transfer.flat, async_op=True)
+    for transfer in to_await:
+        transfer.work.wait()
 
 
 def _buckets(parameters: Sequence[nn.Parameter]) -> list[list[nn.Parameter]]:

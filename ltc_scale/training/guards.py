@@ -42,7 +42,7 @@ class Health(BaseModel):
 
 def check_step(health: Health, report: Report, settings: TrainSettings, progress: float, steps: int) -> None:
     """Note a step in `health`, and stop the run if that is now past hope."""
-    health.skipped_steps += report.skipped
+    health.skipped_steps += report.skipped and not report.overflowed
     health.skipped_in_a_row = health.skipped_in_a_row + 1 if report.skipped else 0
     if health.skipped_in_a_row >= settings.max_skipped:
         raise GuardError(

@@ -34,6 +34,7 @@ class Loop:
     def train(self) -> None:
         """Until the run ends or a signal stops it."""
         job, cursor = self.job, self.state.cursor
+        job.step.prepare()
         clock, first_step = StepClock(job.learner.backbone, job.ranks.on_gpu), cursor.step
         previous = None
         for images, labels in clock.timed(job.batches(cursor)):
@@ -53,7 +54,7 @@ class Loop:
                 if self.signals:
                     return
             settings, warm = job.config.train, cursor.step - first_step >= WARM_UP_STEPS
-            self.watchdog.allow(settings.startup_timeout if settings.compile and not warm else settings.timeout)
+            self.watchdog.allow(settings.startup_timeout if job.step.path.compiled and not warm else settings.timeout)
 
     def evaluate(self) -> Scores:
         cursor = self.state.cursor
@@ -80,6 +81,7 @@ class Loop:
         if not is_last:
             self._log(report, self.evaluate() if job.plan.evaluation_due(cursor) else None)
         if self._checkpoint_due() and job.ranks.is_first:
+            self.state.loss_scale = job.step.scaler.state_dict()
             self.checkpoints.save(self.state, job.tensors())
         if is_last:  # This evaluation is long, so the training is made safe first.
             self._log(report, self.evaluate())

@@ -79,6 +79,8 @@ def _train(config: Config, task: Task, ranks: Ranks, folder: Path, watchdog: Wat
     job = assemble(config, task, ranks, resuming=newest is not None)
     state = ranks.on_first(lambda: restore(newest, job.tensors()) if newest else CheckpointCard())
     ranks.copy_from_first(job.tensors().values())
+    if state.loss_scale:
+        job.step.scaler.load_state_dict(state.loss_scale)
 
     facts = run_facts(job, state.cursor)
     sinks = _open_sinks(job, facts, folder, watchdog, checkpoints) if ranks.is_first else []
@@ -150,6 +152,8 @@ def _finish(loop: Loop, facts: RunFacts, folder: Path) -> None:
             images_per_second=loop.recorder.images_per_second or (history[-1].images_per_second if history else None),
             device=device_name(job.ranks.device),
             ranks=facts.ranks,
+            compiled=job.step.path.compiled,
+            captured=job.step.path.captured,
             graph_nodes=facts.graph_nodes,
             graph_digests=digests,
             neighbour_weight=scores.target_neighbour_weight,

@@ -14,7 +14,7 @@ METRICS, RESULT, MODEL, CHECKPOINTS, ROLL_CALL = "metrics.jsonl", "result.json",
 
 OPERATIONAL = (
     *("data.shards", "data.stage", "data.threads", "run.dir", "monitoring."),
-    *("train.precision", "train.compile", "train.capture"),
+    *("train.precision", "train.compile", "train.capture", "train.rehearsal_timeout"),
     *("train.checkpoint_", "train.keep_checkpoints", "train.log_every", "train.evaluation", "train.compare_every"),
     *("train.max_skipped", "train.stop_on_collapse", "train.timeout", "train.startup_timeout"),
 )

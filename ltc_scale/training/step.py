@@ -6,11 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ltc_scale.config.schema import TrainSettings
+from ltc_scale.config.schema import Config
 from ltc_scale.method.base import Outcome
-from ltc_scale.training.acceleration import CapturedStep, compile_backbone
+from ltc_scale.training.capture import CapturedStep
+from ltc_scale.training.compilation import compile_backbone, compile_module
 from ltc_scale.training.gradients import GradientExchange
 from ltc_scale.training.ranks import Ranks
+from ltc_scale.training.rehearsal import FastPath
+
+FIRST_LOSS_SCALE = 2.0**12
 
 
 class Notes(NamedTuple):
@@ -36,27 +40,45 @@ class Report(NamedTuple):
     """By rank."""
     gradient_norm: float
     skipped: bool
+    overflowed: bool = False
+    """It was skipped because the fp16 loss scale had grown too large, which is routine."""
 
 
 class TrainingStep:
-    def __init__(self, engine: Any, settings: TrainSettings, ranks: Ranks) -> None:
-        self.engine, self.settings, self.ranks = engine, settings, ranks
-        self.parameters = list(engine.module.parameters())
-        self.buffers = list(engine.module.method.buffers())
-        self.classes = engine.module.method.classes
-        wire_dtype = torch.bfloat16 if engine.module.bf16 else torch.float32
+    def __init__(self, engine: Any, config: Config, ranks: Ranks, path: FastPath) -> None:
+        self.engine, self.config, self.ranks, self.path = engine, config, ranks, path
+        learner = engine.module
+        self.parameters, self.buffers = list(learner.parameters()), list(learner.method.buffers())
+        self.classes = learner.method.classes
+        wire_dtype = torch.bfloat16 if learner.precision == "bf16" else torch.float32
         self.exchange = GradientExchange(self.parameters, wire_dtype) if ranks.world > 1 else None
+        self.scaler = torch.amp.GradScaler(ranks.device.type, FIRST_LOSS_SCALE, enabled=learner.precision == "fp16")
         self.names: tuple[list[str], list[str]] = ([], [])
         torch.backends.cudnn.benchmark = True
-        if settings.compile:
-            compile_backbone(engine.module.backbone)
-        self.run = CapturedStep(self._run) if settings.capture and ranks.on_gpu else self._run
+        if path.compiled:
+            compile_backbone(learner.backbone)
+            compile_module(learner.method)
+        self.run: Callable[..., Tensor] = self._run
+
+    def prepare(self) -> None:
+        """Capture the step, if that is its path, on dry runs that change nothing. Call this before DALI starts."""
+        if self.path.captured:
+            scale, dry = self.scaler.state_dict(), torch.tensor([0, 0, 1.0, *Notes()], device=self.ranks.device)
+            self.run = CapturedStep(self._run, *self.example_batch(), dry)
+            self.scaler.load_state_dict(scale)
+
+    def example_batch(self) -> tuple[Tensor, Tensor]:
+        """Noise, in the shape and layout of a real batch."""
+        method, size, side = self.config.method, self.config.train.batch_per_domain, int(self.config.data.image_size)
+        sources, device = self.engine.module.method.domains - 1, self.ranks.device
+        images = torch.randn(size * (sources + method.target_views), side, side, 3, device=device).permute(0, 3, 1, 2)
+        return images, torch.randint(self.classes, [size * (sources + (method.name == "oracle"))], device=device)
 
     def __call__(
         self, step: int, images: Tensor, labels: Tensor, progress: float, rate_factor: float, notes: Notes
     ) -> Callable[[], Report]:
         """Start step number `step`. Calling the result waits for it, so do that only after starting the next."""
-        controls = torch.tensor([progress, rate_factor, *notes], pin_memory=self.ranks.on_gpu)
+        controls = torch.tensor([progress, rate_factor, 0.0, *notes], pin_memory=self.ranks.on_gpu)
         packed = self.run(images, labels, controls.to(self.ranks.device, non_blocking=True))
         on_host = packed.to("cpu", non_blocking=True)
         done = torch.cuda.current_stream().record_event() if self.ranks.on_gpu else None
@@ -70,23 +92,26 @@ class TrainingStep:
 
     def _run(self, images: Tensor, labels: Tensor, controls: Tensor) -> Tensor:
         before = [buffer.clone() for buffer in self.buffers]
-        outcome: Outcome = self.engine(images, labels, controls[0])
-        self.engine.backward(torch.stack(list(outcome.losses.values())).sum() / self.ranks.world)
+        progress, rate_factor, dry, notes = controls[0], controls[1], controls[2], controls[3:]
+        outcome: Outcome = self.engine(images, labels, progress)
+        self.engine.backward(self.scaler.scale(torch.stack(list(outcome.losses.values())).sum() / self.ranks.world))
         with torch.no_grad():
-            riders = self._riders(outcome, controls[2:])
+            riders = self._riders(outcome, notes)
             if self.exchange:
                 riders = self.exchange.finish(riders)
+            self.scaler.unscale_(self.engine.optimizer)
             norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None], foreach=True)
             # Both come from sums over all ranks, so all ranks skip together.
-            skipped = ~(norm + riders[: len(outcome.losses)].sum()).isfinite()
-            self._update_weights(controls[1], norm, skipped)
+            skipped = ~(norm + riders[: len(outcome.losses)].sum()).isfinite() | (dry > 0)
+            self._update_weights(rate_factor, norm, skipped)
+            self.scaler.update()
             for buffer, old in zip(self.buffers, before, strict=True):
                 torch.where(skipped, old, buffer, out=buffer)
             return torch.cat([riders, norm[None], skipped[None]])
 
     def _update_weights(self, rate_factor: Tensor, norm: Tensor, skipped: Tensor) -> None:
         """The fused optimiser clips and skips inside its kernel, through the inputs meant for a loss scaler."""
-        optimizer, limit = self.engine.optimizer, self.settings.clip_norm
+        optimizer, limit = self.engine.optimizer, self.config.train.clip_norm
         for group in optimizer.param_groups:
             torch.mul(rate_factor, group["peak_lr"], out=group["lr"])
         optimizer.grad_scale = (norm / limit).clamp(min=1) if limit else None
@@ -116,4 +141,5 @@ class TrainingStep:
             [Notes(*row) for row in notes.view(self.ranks.world, -1).tolist()],
             norm,
             bool(skipped),
+            bool(skipped and self.scaler.is_enabled() and losses.isfinite().all()),
         )

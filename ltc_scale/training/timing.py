@@ -50,9 +50,5 @@ class StepClock:
     def _mark(self) -> None:
         if not self.on_gpu:
             self.marks.append(time.perf_counter())
-        elif torch.cuda.is_current_stream_capturing():
-            # A replayed step runs no hooks, and the warm-up's times would pass for its own ever after.
-            self.marks.clear()
-            self.forward_seconds = 0.0
         else:
             self.marks.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
