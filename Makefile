@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-cluster lint bench monitor
+.PHONY: install demo test test-cluster lint bench gpu-check monitor
 
 install: .venv/installed
 
@@ -27,6 +27,9 @@ test-cluster: install
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+gpu-check: install
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 monitor: install
 	monitoring/start.sh

@@ -15,10 +15,11 @@ from benchmarks.speed.dense_head import DenseHead
 from benchmarks.speed.results import BENCH_FILE, measured_step_seconds
 from benchmarks.speed.stopwatch import Stopwatch
 from ltc_scale.config.loading import load_config
+from ltc_scale.distributed.devices import find_gpus
 from ltc_scale.method.head import LtCHead
 from ltc_scale.method.ltc import LtC
-from ltc_scale.training.acceleration import CapturedStep
 from ltc_scale.training.banner import device_name
+from ltc_scale.training.capture import CapturedStep
 from ltc_scale.training.host import keep_freed_memory
 
 DOMAINS, CLASSES, FEATURES, PER_DOMAIN = 6, 345, 2048, 16
@@ -37,7 +38,7 @@ def methods_and_batch(device: torch.device) -> tuple[dict[str, LtC], Tensor, Ten
     prototypes = centres.repeat(DOMAINS, 1) + 0.3 * torch.rand(nodes, FEATURES)
     for method in (ours, dense):
         assert isinstance(method.head, LtCHead)
-        method.head.graph.update(prototypes, torch.ones(nodes), torch.ones(2), replace=True)
+        method.head.graph.replace(prototypes, torch.ones(nodes), torch.ones(2))
     labels = torch.randint(CLASSES, [PER_DOMAIN * (DOMAINS - 1 + settings.target_views)])
     features = centres[labels] + 0.3 * torch.rand(len(labels), FEATURES)
     methods = {"ours": ours.to(device), "dense": dense.to(device)}
@@ -59,7 +60,7 @@ class HeadStep:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--capture", action="store_true", help="on a GPU, time our head in a CUDA graph")
-    capture, on_gpu = parser.parse_args().capture, torch.cuda.is_available()
+    capture, on_gpu = parser.parse_args().capture, bool(find_gpus().usable)
     device = torch.device("cuda" if on_gpu else "cpu")
     keep_freed_memory()
     methods, features, labels = methods_and_batch(device)
@@ -75,9 +76,9 @@ def main() -> None:
     for name, method in methods.items():
         step = HeadStep(method, labels)
         captured = capture and on_gpu and name == "ours"
-        timing = stopwatch.measure(CapturedStep(step) if captured else step, repeat(features))
+        timing = stopwatch.measure(CapturedStep(step, features) if captured else step, repeat(features))
         seconds[name] = timing.median
-        print(f"{name:6}{1e3 * timing.median:8.1f} ms ({1e3 * timing.fastest:.1f} to {1e3 * timing.slowest:.1f})")
+        print(f"{name:6}{1e3 * timing.median:8.1f} ms ({1e3 * min(timing.steps):.1f} to {1e3 * max(timing.steps):.1f})")
     print(f"Ours is {seconds['dense'] / seconds['ours']:.1f}× as fast")
     if on_gpu and (whole := measured_step_seconds(BENCH_FILE)):
         print(f"It is {seconds['ours'] / whole:.1%} of the step in {BENCH_FILE}")

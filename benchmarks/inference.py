@@ -30,6 +30,7 @@ from ltc_scale.config.schema import Config
 from ltc_scale.data.manifest import Manifest
 from ltc_scale.data.reader import ImageSet, open_split
 from ltc_scale.data.sharding.build import build_shards
+from ltc_scale.distributed.devices import find_gpus
 from ltc_scale.inference.evaluation import confusion_on
 from ltc_scale.inference.folder import ModelCard, read_model, save_model
 from ltc_scale.inference.image_files import list_images
@@ -62,10 +63,15 @@ class Pictures(Dataset):
 
 
 @torch.no_grad()
-def plain_loop(network: nn.Module, pictures: Pictures, device: torch.device) -> list[int]:
-    """Float32, with a worker on each core and pinned memory."""
-    loader = DataLoader(pictures, LOOP_BATCH, num_workers=CORES, pin_memory=device.type == "cuda")
-    return torch.cat([network(batch.to(device, non_blocking=True)).argmax(1) for batch in loader]).tolist()
+def plain_loop(backbone: nn.Module, head: LtCHead, pictures: Pictures, device: torch.device) -> list[int]:
+    """In our precision and channels-last, with the graph computed once, a worker on each core and pinned memory."""
+    on_gpu, knowledge, labels = device.type == "cuda", head.knowledge(), []
+    bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    for batch in DataLoader(pictures, LOOP_BATCH, num_workers=CORES, pin_memory=on_gpu):
+        with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+            features = backbone(batch.to(device, non_blocking=True, memory_format=torch.channels_last))
+        labels.append(head(features.float(), knowledge).argmax(1))
+    return torch.cat(labels).tolist()
 
 
 def stand_in_run(folder: Path, shards: Path, backbone: str, side: int, steps: int) -> Path:
@@ -115,7 +121,9 @@ def race(name: str, ours: Work, loop: Work, images: int, repeats: int) -> None:
 
 def compare(model: Model, run: Path, files: list[str], stored: ImageSet, repeats: int) -> None:
     card, backbone, head = read_model(run / MODEL)
-    loop = partial(plain_loop, nn.Sequential(backbone, head).to(model.device), device=model.device)
+    backbone.to(model.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    assert isinstance(head, LtCHead)
+    loop = partial(plain_loop, backbone, head.to(model.device), device=model.device)
     print(f"{'':18}{'images/s':>9}{'':13}CPU ms an image")
     predict = partial(write_predictions, model, files, io.BytesIO(), 1, 0, None)
     race("predict", predict, partial(loop, Pictures(files, card)), len(files), repeats)
@@ -138,7 +146,7 @@ def growth(name: str, usual: list[object], tenfold: list[object], repeats: int) 
 
 
 def main() -> None:
-    gpu = torch.cuda.is_available()
+    gpu = bool(find_gpus().usable)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backbone", default="resnet101" if gpu else "resnet18", help="default: %(default)s")
     parser.add_argument("--side", type=int, default=224 if gpu else 96, help="pixels (default: %(default)s)")

@@ -1,4 +1,4 @@
-"""`ltc-scale shard` beside a Pillow and ShardWriter loop, and at ten times the images: python -m benchmarks.sharding
+"""`ltc-scale shard` beside Pillow and ShardWriter on all cores, and at 10× the size: python -m benchmarks.sharding
 
 Each run is a process of its own on the same stand-ins for DomainNet. Its clock starts after the imports.
 """
@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
@@ -47,21 +48,26 @@ def plain_loop(source: Path, out: Path) -> None:
 
 
 def loop_with_our_cleaning(source: Path, out: Path) -> None:
-    """Shows how much of the gain is the cleaning code's, and how much the cores'."""
-    _shard_writer_loop(source, out, lambda content: image_to_store(content, SHORTER_SIDE))
+    """Shows how much of the gain is the cleaning code's."""
+    _shard_writer_loop(source, out, partial(image_to_store, shorter_side=SHORTER_SIDE))
 
 
 def _shard_writer_loop(source: Path, out: Path, clean: Callable[[bytes], tuple[bytes, str]]) -> None:
     from webdataset import ShardWriter
 
     out.mkdir()
-    for listing in sorted(source.glob("*.txt")):
-        lines = [line.split() for line in listing.read_text().splitlines()]
-        random.Random(0).shuffle(lines)
-        with ShardWriter(f"{out}/{listing.stem}-%05d.tar", TAR_IMAGES, TAR_BYTES, verbose=0) as writer:
-            for key, (path, label) in enumerate(lines):
-                content, extension = clean((source / path).read_bytes())
-                writer.write({"__key__": f"{key:09d}", extension: content, "txt": path, "cls": int(label)})
+    with multiprocessing.get_context("fork").Pool() as pool:
+        for listing in sorted(source.glob("*.txt")):
+            lines = [line.split() for line in listing.read_text().splitlines()]
+            random.Random(0).shuffle(lines)
+            cleaned = pool.imap(partial(_read_and_clean, clean), [source / path for path, _ in lines], chunksize=16)
+            with ShardWriter(f"{out}/{listing.stem}-%05d.tar", TAR_IMAGES, TAR_BYTES, verbose=0) as writer:
+                for key, ((path, label), (content, extension)) in enumerate(zip(lines, cleaned, strict=True)):
+                    writer.write({"__key__": f"{key:09d}", extension: content, "txt": path, "cls": int(label)})
+
+
+def _read_and_clean(clean: Callable[[bytes], tuple[bytes, str]], path: Path) -> tuple[bytes, str]:
+    return clean(path.read_bytes())
 
 
 def _plain_cleaning(content: bytes) -> tuple[bytes, str]:

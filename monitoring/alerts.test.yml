@@ -38,6 +38,9 @@ tests:
     input_series:
       - {series: 'ltc_data_wait_seconds{run="ill"}', values: 0.05x6}
       - {series: 'ltc_step_duration_seconds{run="ill"}', values: 0.1x6}
+      - {series: 'ltc_rank_gpu_memory_bytes{run="ill", rank="0"}', values: 1000x6}
+      - {series: 'ltc_data_wait_seconds{run="cpu"}', values: 0.05x6}
+      - {series: 'ltc_step_duration_seconds{run="cpu"}', values: 0.1x6}
       - {series: 'ltc_data_wait_seconds{run="cold_cache"}', values: 0.05x3 0.001x3}
       - {series: 'ltc_step_duration_seconds{run="cold_cache"}', values: 0.1x6}
     alert_rule_test:

@@ -16,7 +16,10 @@ groups:
           summary: "{{ $labels.run }} failed, was killed or cannot be reached. Read its log."
 
       - alert: StarvedOfData
-        expr: ltc_data_wait_seconds / ltc_step_duration_seconds > 0.2
+        # On a CPU, decoding takes turns with the step, so a large share is usual there.
+        expr: >
+          (ltc_data_wait_seconds / ltc_step_duration_seconds > 0.2 and on (run) ltc_rank_gpu_memory_bytes)
+          or ltc_data_wait_seconds / ltc_step_duration_seconds > 0.7
         for: 5m
         labels: {severity: warning}
         annotations:

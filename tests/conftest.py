@@ -29,9 +29,9 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
-        import torch
+        from ltc_scale.distributed.devices import find_gpus
 
-        if not torch.cuda.is_available():
+        if not find_gpus().usable:
             pytest.skip("no CUDA device")
 
 
@@ -74,6 +74,7 @@ def tiny(shards):
     return [
         *(f"data.shards={shards}", "data.target=red", "model.backbone=digits_small", "train.batch_per_domain=4"),
         *("train.steps=40", "train.evaluations=2", "train.log_every=1", "monitoring.port=null"),
+        *("train.compile=false", "train.capture=false"),
     ]
 
 

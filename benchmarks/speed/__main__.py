@@ -21,7 +21,7 @@ from ltc_scale.training.banner import device_name
 from ltc_scale.training.ranks import Ranks, join_ranks
 
 CPU_WORKLOADS, GPU_WORKLOADS = ["resnet18", "digits"], ["resnet101", "resnet101_x64", "digits"]
-OPTIONAL = ["tuned_pytorch", "tuned_pytorch_compiled", "tuned_pytorch_bf16", "papers_way", "limit"]
+OPTIONAL = ["tuned_pytorch", "tuned_pytorch_compiled", "papers_way", "limit"]
 MIN_GPU_WINDOW = 32
 
 
@@ -31,13 +31,14 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="may be given more than once")
     parser.add_argument("--skip", action="append", choices=OPTIONAL, default=[], help="may be given more than once")
     parser.add_argument("--compiled-on-cpu", action="store_true", help="time tuned_pytorch_compiled on a CPU too")
-    parser.add_argument("--windows", type=int, default=5, help="timed windows of steps (default: %(default)s)")
+    parser.add_argument("--windows", type=int, default=3, help="timed windows of steps a turn (default: %(default)s)")
+    parser.add_argument("--turns", type=int, default=3, help="turns of each contender (default: %(default)s)")
     parser.add_argument("--cpu-time", action="store_true", help="count CPU seconds, for a machine that is busy")
     parser.add_argument("--out", type=Path, default=BENCH_FILE, help="default: %(default)s")
     parser.add_argument("--local_rank", "--local-rank", help="set by the deepspeed launcher")
     arguments = parser.parse_intermixed_args(words)
-    if arguments.windows < 1:
-        parser.error("--windows must be at least 1.")
+    if min(arguments.windows, arguments.turns) < 1:
+        parser.error("--windows and --turns must be at least 1.")
     return arguments
 
 
@@ -66,31 +67,33 @@ def main(words: Sequence[str] | None = None) -> None:
             config, task = WORKLOADS[name].open(scratch, ranks, arguments.overrides)
             window = gpu_window if ranks.on_gpu else WORKLOADS[name].cpu_window
             contest = Contest(config, task, ranks, Stopwatch(window, arguments.windows, ranks.device), scratch / name)
-            result.workloads[name] = _hold(contest, name, arguments.skip)
+            result.workloads[name] = _hold(contest, name, arguments.skip, arguments.turns)
             if ranks.is_first:
                 arguments.out.write_text(result.model_dump_json(indent=2) + "\n")
     _say(ranks, f"\nThe figures are in {arguments.out}.")
 
 
-def _hold(contest: Contest, name: str, skipped: list[str]) -> WorkloadResult:
+def _hold(contest: Contest, name: str, skipped: list[str], turns: int) -> WorkloadResult:
     orders, ranks, watch = contest.shared.orders, contest.ranks, contest.stopwatch
     images, views = orders.image_count * ranks.world, orders.view_count * ranks.world
     result = WorkloadResult(images_per_step=images, views_per_step=views, contenders={})
     shape = f"{images} images and {views} views of {orders.side} px a step"
-    _say(ranks, f"\n{name}: {shape}; medians of {watch.windows} windows of {watch.window} steps\n\n{HEADER}")
-    for contender, measure in contest.contenders().items():
-        if contender not in skipped:
-            result.contenders[contender] = _if_it_fits(measure)
-            _say(ranks, result.row(contender))
+    _say(ranks, f"\n{name}: {shape}; medians of {turns} turns of {watch.windows} windows of {watch.window} steps\n")
+    # In turns, so that a change in the machine's speed falls on all alike.
+    for turn in range(turns):
+        for contender, measure in contest.contenders().items():
+            earlier = result.contenders.get(contender)
+            if contender not in skipped and (earlier or not turn):
+                found = _if_it_fits(measure)
+                result.contenders[contender] = earlier + found if earlier and found else found
+    _say(ranks, "\n".join([HEADER, *map(result.row, result.contenders)]))
     return result
 
 
 def _if_it_fits(measure: Callable[[], Measurement]) -> Measurement | None:
     try:
         return measure()
-    except (torch.OutOfMemoryError, UserError) as error:
-        if "out of memory" not in str(error):
-            raise
+    except torch.OutOfMemoryError:
         return None
 
 

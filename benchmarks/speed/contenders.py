@@ -3,10 +3,11 @@
 import contextlib
 import gc
 import io
+import shutil
 import signal
 import time
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
@@ -20,17 +21,20 @@ from benchmarks.speed.plain_step import PlainStep, Style
 from benchmarks.speed.results import Measurement
 from benchmarks.speed.stopwatch import WARM_UP_WINDOWS, Stopwatch, Timing
 from ltc_scale.backbones.build import build_backbone
+from ltc_scale.backbones.small_maps import speed_up_small_maps
 from ltc_scale.config.schema import Config
 from ltc_scale.data.orders import BalancedOrders
 from ltc_scale.data.pipeline import Batch, Loader
 from ltc_scale.data.task import Task
 from ltc_scale.reporting.history import read_history
 from ltc_scale.reporting.records import Record
-from ltc_scale.training.acceleration import CapturedStep, compile_backbone
 from ltc_scale.training.assembly import assemble
-from ltc_scale.training.learner import wants_bf16
+from ltc_scale.training.capture import CapturedStep
+from ltc_scale.training.compilation import compile_backbone
+from ltc_scale.training.learner import autocast
 from ltc_scale.training.plan import Cursor
 from ltc_scale.training.ranks import Ranks
+from ltc_scale.training.rehearsal import FastPath
 from ltc_scale.training.run import run_training
 from ltc_scale.training.run_folder import METRICS
 from ltc_scale.training.signals import StopRequest
@@ -44,33 +48,29 @@ class Shared(NamedTuple):
     loader: Loader
     batch: Batch
     rate: float
+    precision: str
+    path: FastPath
 
 
 class Contest:
     def __init__(self, config: Config, task: Task, ranks: Ranks, stopwatch: Stopwatch, folder: Path) -> None:
         self.config, self.task, self.ranks, self.stopwatch, self.folder = config, task, ranks, stopwatch, folder
-        self.faster_way = cache(self._faster_way)
 
     def contenders(self) -> dict[str, Callable[[], Measurement]]:
-        native, on_gpu = wants_bf16("auto", self.ranks.device), self.ranks.on_gpu
-        bf16 = native and on_gpu
-        contenders = {
+        return {
             "ours": self.ours,
-            "tuned_pytorch": lambda: self.plain(self.faster_way(bf16)),
-            "tuned_pytorch_compiled": lambda: self.plain(self.faster_way(bf16)._replace(compiled=True)),
-            "tuned_pytorch_bf16": lambda: self.plain(self.faster_way(True)),
+            "tuned_pytorch": lambda: self.plain(self.tuned),
+            "tuned_pytorch_compiled": lambda: self.plain(self.tuned._replace(compiled=True)),
             "papers_way": lambda: self.plain(Style()),
             "limit": self.limit,
         }
-        if on_gpu or not native:
-            del contenders["tuned_pytorch_bf16"]
-        return contenders
 
     @cached_property
     def shared(self) -> Shared:
         job = assemble(self.config, self.task, self.ranks)
         images, labels = next(job.batches(Cursor()))
-        return Shared(job.orders, job.loader, Batch(images.clone(), labels), job.plan.learning_rate)
+        batch = Batch(images.clone(), labels)
+        return Shared(job.orders, job.loader, batch, job.plan.learning_rate, job.learner.precision, job.step.path)
 
     def ours(self) -> Measurement:
         """A whole run, timed by its own log."""
@@ -82,60 +82,66 @@ class Contest:
         used = self._memory_gauge()
         start, records = time.time(), train_quietly(config, self.task, self.ranks)
         memory = used()
+        self.ranks.on_first(lambda: shutil.rmtree(self.folder))
         warm, *timed = [record for record in records[:-1] if record.step >= WARM_UP_WINDOWS * watch.window]
         steps = [record.step_seconds or 0 for record in timed]
-        end_to_end = Timing.of(steps, [record.data_wait_seconds or 0 for record in timed], warm.time - start)
+        waits = [record.data_wait_seconds or 0 for record in timed]
+        end_to_end = Timing(steps=steps, waits=waits, warm_up_seconds=warm.time - start)
 
         batches, job = repeat(self.shared.batch), assemble(self.config, self.task, self.ranks)
-        alone = watch.measure(lambda batch: job.step(1, batch.images, batch.labels, 0.5, 1.0, Notes()), batches)
-        notes = self._notes(job.learner.bf16)
-        return Measurement(end_to_end=end_to_end, step_alone=alone, gpu_memory_bytes=memory, notes=notes)
+        job.step.prepare()
+        alone = self.briefly.measure(lambda batch: job.step(1, batch.images, batch.labels, 0.5, 1.0, Notes()), batches)
+        return Measurement(end_to_end=end_to_end, step_alone=alone, gpu_memory_bytes=memory, notes=self._notes())
 
     def plain(self, style: Style) -> Measurement:
-        orders, loader, batch, rate = self.shared
+        orders, loader, batch, rate, *_ = self.shared
         used = self._memory_gauge()
         step = PlainStep(self.config, self.task, self.ranks, style, rate)
         end_to_end = self.stopwatch.measure(step, pillow_batches(orders, loader, self.ranks, pinned=style.tuned))
         memory = used()
-        notes = ["bf16" if style.bf16 else "float32", "chunks" if style.chunks else "a pass per domain"]
-        alone = self.stopwatch.measure(step, repeat(batch))
+        notes = [style.precision, "chunks" if style.chunks else "a pass per domain"]
+        alone = self.briefly.measure(step, repeat(batch))
         return Measurement(end_to_end=end_to_end, step_alone=alone, gpu_memory_bytes=memory, notes=notes)
 
     def limit(self) -> Measurement:
         """No data, no head, ordinary BatchNorm, and no word between ranks."""
-        train, device, images = self.config.train, self.ranks.device, self.shared.batch.images
-        bf16, captured = wants_bf16(train.precision, device), train.capture and self.ranks.on_gpu
+        device, images, path = self.ranks.device, self.shared.batch.images, self.shared.path
         used = self._memory_gauge()
         network = build_backbone(self.config.model.backbone, images.shape[-1]).network
+        speed_up_small_maps(network)
         network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        optimizer = torch.optim.AdamW(network.parameters(), fused=True, capturable=captured)
-        if train.compile:
+        optimizer = torch.optim.AdamW(network.parameters(), fused=True, capturable=path.captured)
+        if path.compiled:
             compile_backbone(network)
 
         def step(images: Tensor) -> Tensor:
-            with torch.autocast(device.type, torch.bfloat16, enabled=bf16, cache_enabled=False):
+            with autocast(self.shared.precision, device):
                 loss = (network(images).float() - 1).square().mean()
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             return loss.detach()
 
-        timing = self.stopwatch.measure(CapturedStep(step) if captured else step, repeat(images))
-        return Measurement(end_to_end=timing, step_alone=timing, gpu_memory_bytes=used(), notes=self._notes(bf16))
+        timing = self.stopwatch.measure(CapturedStep(step, images) if path.captured else step, repeat(images))
+        return Measurement(end_to_end=timing, step_alone=timing, gpu_memory_bytes=used(), notes=self._notes())
 
-    def _faster_way(self, bf16: bool) -> Style:
-        """Of the two plain ways to take BatchNorm statistics per domain."""
-        trial = self.stopwatch._replace(window=max(1, self.stopwatch.window // 4), windows=2)
+    @property
+    def briefly(self) -> Stopwatch:
+        return self.stopwatch._replace(window=max(1, self.stopwatch.window // 2), windows=1)
+
+    @cached_property
+    def tuned(self) -> Style:
+        """In our precision, with the faster of the two plain ways to take BatchNorm statistics per domain."""
 
         def seconds(style: Style) -> float:
             step = PlainStep(self.config, self.task, self.ranks, style, self.shared.rate)
-            return max(self.ranks.gather(trial.measure(step, repeat(self.shared.batch)).fastest))
+            timing = self.briefly._replace(windows=3).measure(step, repeat(self.shared.batch))
+            return max(self.ranks.gather(min(timing.steps)))
 
-        return min((Style(tuned=True, bf16=bf16, chunks=chunks) for chunks in (False, True)), key=seconds)
+        return min((Style(True, self.shared.precision, chunks) for chunks in (False, True)), key=seconds)
 
-    def _notes(self, bf16: bool) -> list[str]:
-        flags = {"compiled": self.config.train.compile, "captured": self.config.train.capture and self.ranks.on_gpu}
-        return ["bf16" if bf16 else "float32", *(name for name, on in flags.items() if on)]
+    def _notes(self) -> list[str]:
+        return [self.shared.precision, *(name for name, on in self.shared.path._asdict().items() if on)]
 
     def _memory_gauge(self) -> Callable[[], int | None]:
         """Clear up after the last contender. The gauge tells what the next takes of the card, DALI's pool included."""

@@ -16,10 +16,9 @@ class DenseGraph(KnowledgeGraph):
         super().__init__(features, classes, domains, settings.model_copy(update={"neighbours": "all"}))
         self.kept = kept
 
-    def update(self, *statistics: Any, **options: Any) -> GraphState:
-        state = super().update(*statistics, **options)
+    def advanced(self, *statistics: Any, **options: Any) -> GraphState:
+        state = super().advanced(*statistics, **options)
         adjacency = _nearest(state.edges.weights, self.kept and self.kept + 1)
-        self.edge_weights.copy_(adjacency.detach())
         return state._replace(edges=Edges(adjacency, None))
 
 

@@ -53,8 +53,8 @@ def _crop(encoded: bytes, view: Views, side: int) -> Image.Image:
     image: Image.Image = Image.open(io.BytesIO(encoded))
     if image.mode != "RGB":
         image = image.convert("RGB")
-    box = np.round(np.concatenate([view.crop_corner, view.crop_corner + view.crop_shape]) * (2 * image.size))
-    return image.resize((side, side), BILINEAR, tuple(box.tolist()))
+    (top, left), (bottom, right) = np.cumsum([view.crop_corner, view.crop_shape], 0).clip(max=1) * image.size[::-1]
+    return image.resize((side, side), BILINEAR, (left, top, right, bottom))
 
 
 def _augmented(image: Image.Image, view: Views) -> np.ndarray:

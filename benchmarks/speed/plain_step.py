@@ -12,10 +12,12 @@ from ltc_scale.backbones.build import build_backbone
 from ltc_scale.config.schema import Config
 from ltc_scale.data.pipeline import Batch
 from ltc_scale.data.task import Task
+from ltc_scale.method.base import Outcome
+from ltc_scale.method.graph import write
 from ltc_scale.method.head import LtCHead
 from ltc_scale.method.registry import METHODS
 from ltc_scale.training.engine import parameter_groups
-from ltc_scale.training.learner import norm_shares
+from ltc_scale.training.learner import autocast, norm_shares
 from ltc_scale.training.ranks import Ranks
 
 
@@ -24,7 +26,7 @@ class Style(NamedTuple):
 
     tuned: bool = False
     """Channels-last, fused Adam, pinned memory, and the trainer's head in place of the dense one."""
-    bf16: bool = False
+    precision: str = "float32"
     chunks: bool = False
     """One pass, with the domains split inside each BatchNorm, in place of a pass per domain."""
     compiled: bool = False
@@ -57,11 +59,11 @@ class PlainLearner(nn.Module):
         if style.compiled:
             self.backbone.forward = torch.compile(self.backbone.forward, dynamic=False)  # type: ignore[method-assign]
 
-    def forward(self, images: Tensor, labels: Tensor, progress: Tensor) -> dict[str, Tensor]:
+    def forward(self, images: Tensor, labels: Tensor, progress: Tensor) -> Outcome:
         images = images.contiguous(memory_format=self.layout)
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.style.bf16):
+        with autocast(self.style.precision, images.device):
             features = self.backbone(images) if self.style.chunks else _by_domain(self.backbone, images, self.shares)
-        return self.method(features.float(), labels, progress).losses
+        return self.method(features.float(), labels, progress)
 
 
 class PlainStep:
@@ -73,16 +75,20 @@ class PlainStep:
             self.model = DistributedDataParallel(self.learner, forward_sync_buffers=False, gradient_as_bucket_view=True)
         groups = parameter_groups(self.learner.backbone, self.learner.method, config.train, rate)
         self.optimizer = torch.optim.Adam(groups, fused=style.tuned or None)
+        self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=style.precision == "fp16")
 
     def __call__(self, batch: Batch, progress: float = 0.5, rate_factor: float = 1.0) -> dict[str, Tensor]:
         """Returns the losses, still on the device."""
-        losses = self.model(*batch, batch.images.new_full((), progress))
-        torch.stack(list(losses.values())).sum().backward()
+        losses, _, _, updates = self.model(*batch, batch.images.new_full((), progress))
+        self.scaler.scale(torch.stack(list(losses.values())).sum()).backward()
+        write(updates)
+        self.scaler.unscale_(self.optimizer)
         if self.clip_norm:
             nn.utils.clip_grad_norm_(self.learner.parameters(), self.clip_norm, foreach=True)
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * rate_factor
-        self.optimizer.step()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         self.optimizer.zero_grad()
         return losses
 

@@ -19,6 +19,10 @@ class Measurement(BaseModel):
     gpu_memory_bytes: int | None
     notes: list[str]
 
+    def __add__(self, later: "Measurement") -> "Measurement":
+        timings = {"end_to_end": self.end_to_end + later.end_to_end, "step_alone": self.step_alone + later.step_alone}
+        return self.model_copy(update=timings)
+
 
 class WorkloadResult(BaseModel):
     images_per_step: int
@@ -50,7 +54,8 @@ class WorkloadResult(BaseModel):
         return f"| {' | '.join(cells)} |"
 
     def _rate(self, timing: Timing) -> str:
-        median, low, high = (self.images_per_step / time for time in (timing.median, timing.slowest, timing.fastest))
+        seconds = (timing.median, max(timing.steps), min(timing.steps))
+        median, low, high = (self.images_per_step / time for time in seconds)
         return f"{median:,.0f} ({low:,.0f}–{high:,.0f})"
 
 

@@ -3,15 +3,15 @@
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 import psutil
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, computed_field
 
-WARM_UP_WINDOWS = 2
+WARM_UP_WINDOWS = 1
 
 Item = TypeVar("Item")
 
@@ -26,23 +26,23 @@ def cpu_seconds() -> float:
 
 
 class Timing(BaseModel):
-    """Seconds a step, over the windows."""
+    """Seconds a step, in each window."""
 
-    median: float
-    fastest: float
-    slowest: float
+    steps: list[float]
+    waits: list[float]
     warm_up_seconds: float
-    data_wait_share: float
 
-    @classmethod
-    def of(cls, steps: Sequence[float], waits: Sequence[float], warm_up_seconds: float) -> "Timing":
-        return cls(
-            median=statistics.median(steps),
-            fastest=min(steps),
-            slowest=max(steps),
-            warm_up_seconds=warm_up_seconds,
-            data_wait_share=sum(waits) / sum(steps),
-        )
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def median(self) -> float:
+        return statistics.median(self.steps)
+
+    @property
+    def data_wait_share(self) -> float:
+        return sum(self.waits) / sum(self.steps)
+
+    def __add__(self, later: "Timing") -> "Timing":
+        return self.model_copy(update={"steps": self.steps + later.steps, "waits": self.waits + later.waits})
 
 
 class Stopwatch(NamedTuple):
@@ -57,7 +57,7 @@ class Stopwatch(NamedTuple):
         warm_up = time.time() - start
         timed = [self._time(step, batches, self.window) for _ in range(self.windows)]
         steps, waits = ([seconds / self.window for seconds in column] for column in zip(*timed, strict=True))
-        return Timing.of(steps, waits, warm_up)
+        return Timing(steps=steps, waits=waits, warm_up_seconds=warm_up)
 
     def _time(self, step: Callable[[Item], object], batches: Iterator[Item], count: int) -> tuple[float, float]:
         start, waited = time.perf_counter(), 0.0

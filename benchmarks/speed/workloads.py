@@ -48,7 +48,7 @@ class Workload(NamedTuple):
     preset: str
     settings: tuple[str, ...]
     write_shards: Callable[[Path], None]
-    cpu_window: int = 1
+    cpu_window: int = 4
     """Steps that are timed together on a CPU."""
 
     def open(self, scratch: Path, ranks: Ranks, overrides: Sequence[str] = ()) -> tuple[Config, Task]:
@@ -67,8 +67,8 @@ WORKLOADS = {
         ("model.backbone=resnet18", "data.image_size=96", "train.batch_per_domain=16"),
         domainnet_shards,
     ),
-    "digits": Workload("digits5", ("train.batch_per_domain=16",), digit_shards, cpu_window=2),
-    "digits_small": Workload("digits_small", ("train.batch_per_domain=32",), digit_shards, cpu_window=12),
+    "digits": Workload("digits5", ("train.batch_per_domain=16",), digit_shards, cpu_window=10),
+    "digits_small": Workload("digits_small", ("train.batch_per_domain=32",), digit_shards, cpu_window=30),
 }
 
 

@@ -95,7 +95,8 @@ class _NormByReduction(torch.autograd.Function):
         if ctx.rectify:
             gradients = torch.where(normalised * weight > -bias, gradients, 0)
         for_bias, for_weight = gradients.sum(1, keepdim=True), (gradients * normalised).sum(1, keepdim=True)
-        through_statistics = (_pooled(for_bias, pooling) + normalised * _pooled(for_weight, pooling)) / len(gradients[0])
+        values = gradients.shape[1]
+        through_statistics = (_pooled(for_bias, pooling) + normalised * _pooled(for_weight, pooling)) / values
         for_batch = _as_batch((gradients - through_statistics) * inverse_deviation * weight, batch)
         return for_batch, for_weight.sum((0, 1)), for_bias.sum((0, 1)), None, None, None
 

@@ -40,7 +40,7 @@ class Loader:
     def batches(
         self, order_at: Callable[[Key], Order], keys: Iterable[Key], most_views: int, *, augment: bool
     ) -> Iterator[Batch]:
-        """A batch for each key, in order. Reading and decoding run ahead of the consumer, on threads of their own."""
+        """A batch for each key, in order. Reading runs ahead of the consumer, and on a GPU decoding does too."""
         labels: deque[np.ndarray] = deque()
 
         def feed() -> Iterator[tuple]:
@@ -67,7 +67,8 @@ class Loader:
             batch_size=most_views,
             num_threads=self.threads,
             device_id=self.device.index if self.device.type == "cuda" else None,
-            prefetch_queue_depth=2,
+            # On a CPU, decoding beside the step would stall all of the step's threads, so the two take turns.
+            prefetch_queue_depth=2 if self.device.type == "cuda" else 1,
             exec_dynamic=True,
         )
 

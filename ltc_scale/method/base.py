@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from ltc_scale.method.graph import Updates
 from ltc_scale.method.head import build_head
 from ltc_scale.method.settings import MethodSettings
 
@@ -13,6 +14,9 @@ class Outcome(NamedTuple):
     """Weighted: their sum is the objective."""
     observations: dict[str, Tensor]
     target_logits: Tensor | None
+    updates: Updates = ()
+    """The trainer writes these after the backward pass, unless it skips the step. A method must not write its buffers
+    itself: compiled, its backward pass could then read the new values in place of the old."""
 
 
 class Method(nn.Module):

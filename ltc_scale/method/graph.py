@@ -1,6 +1,7 @@
 """The knowledge graph as it stands between steps: prototypes (equation 5), their edges, and the bandwidth."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,9 @@ from ltc_scale.method.settings import MethodSettings
 
 SIGMA_DECAY = 0.9
 SHARPNESS = 1.5
+
+Updates = Sequence[tuple[Tensor, Tensor]]
+"""Buffers, each with its next value."""
 
 
 class GraphState(NamedTuple):
@@ -59,8 +63,8 @@ class KnowledgeGraph(nn.Module):
             return unit_points(features, centre)
         return (features - centre) / math.sqrt(features.shape[1])
 
-    def update(self, sums: Tensor, counts: Tensor, spread: Tensor, *, replace: bool = False) -> GraphState:
-        """Move towards a batch's statistics, or `replace` with them. What is returned carries their gradient.
+    def advanced(self, sums: Tensor, counts: Tensor, spread: Tensor, *, replace: bool = False) -> GraphState:
+        """The state moved towards a batch's statistics, or replaced by them. It carries their gradient.
 
         `spread` is the sum, and the number, of squared distances from source images to their own class's prototypes.
         """
@@ -68,13 +72,15 @@ class KnowledgeGraph(nn.Module):
         seen = self.seen | (counts > 0)
         sigma = self._bandwidth(spread.detach(), 0 if replace else SIGMA_DECAY)
         edges = prototype_edges(self.points(prototypes, centre_of(prototypes, seen)), seen, sigma, self.neighbours)
-        self.prototypes.copy_(prototypes.detach())
-        self.seen.copy_(seen)
-        self.sigma.copy_(sigma)
-        self.edge_weights.copy_(edges.weights.detach())
-        if self.edge_ends is not None and edges.ends is not None:
-            self.edge_ends.copy_(edges.ends)
         return GraphState(prototypes, seen, sigma, edges)
+
+    def updates(self, state: GraphState) -> Updates:
+        buffers = (self.prototypes, self.seen, self.sigma, self.edge_weights, self.edge_ends)
+        pairs = zip(buffers, (*state[:3], *state.edges), strict=True)
+        return [(buffer, value.detach()) for buffer, value in pairs if buffer is not None and value is not None]
+
+    def replace(self, sums: Tensor, counts: Tensor, spread: Tensor) -> None:
+        write(self.updates(self.advanced(sums, counts, spread, replace=True)))
 
     def _bandwidth(self, spread: Tensor, decay: float) -> Tensor:
         """The σ at which a typical edge to an image's own class weighs (D + 1)^−SHARPNESS. Its D such edges then make
@@ -89,3 +95,8 @@ class KnowledgeGraph(nn.Module):
 def centre_of(prototypes: Tensor, seen: Tensor) -> Tensor:
     """The mean of the prototypes seen so far, [d]. The others are zero."""
     return prototypes.sum(0) / seen.sum().clamp(min=1)
+
+
+def write(updates: Updates) -> None:
+    for buffer, value in updates:
+        buffer.copy_(value)

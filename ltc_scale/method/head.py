@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ltc_scale.method.collective import sum_over_ranks, world_size
 from ltc_scale.method.edges import Edges, log_kernel, query_edges, squared_distances
 from ltc_scale.method.gcn import GCN, Messages
-from ltc_scale.method.graph import KnowledgeGraph, centre_of
+from ltc_scale.method.graph import KnowledgeGraph, Updates, centre_of, write
 from ltc_scale.method.losses import global_relation_loss, local_relation_loss, prototype_loss
 from ltc_scale.method.prototypes import class_sums
 from ltc_scale.method.settings import MethodSettings
@@ -80,10 +80,14 @@ class LtCHead(nn.Module):
         `domains` [B] counts from 0, with the target last. `labels` [B] holds pseudo-labels for the target, and -1
         for an image that has none.
         """
-        with torch.no_grad():
-            distances = self.answer(features).distances
+        graph = self.graph
+        with torch.no_grad(), _full_precision(features):
+            centre = centre_of(graph.prototypes, graph.seen)
+            distances = squared_distances(graph.points(features, centre), graph.points(graph.prototypes, centre))
         statistics = self.statistics(features, domains, labels, distances)
-        return self.absorb(BatchStatistics(*sum_over_ranks(*statistics)), len(features) * world_size())
+        losses, updates = self.absorb(BatchStatistics(*sum_over_ranks(*statistics)), len(features) * world_size())
+        write(updates)
+        return losses
 
     def statistics(self, features: Tensor, domains: Tensor, labels: Tensor, distances: Tensor) -> BatchStatistics:
         """This rank's share of equations 1 and 2, and of what equation 13 and the bandwidth need."""
@@ -95,13 +99,13 @@ class LtCHead(nn.Module):
         spread = torch.stack([(distances.detach().gather(1, own_class) * measured).sum(), measured.sum()])
         return BatchStatistics(sums, counts, (features.square().sum(1) * counted).sum(), spread)
 
-    def absorb(self, statistics: BatchStatistics, batch: int) -> dict[str, Tensor]:
+    def absorb(self, statistics: BatchStatistics, batch: int) -> tuple[dict[str, Tensor], Updates]:
         """Equations 3 to 6 from the statistics of all ranks, then the weighted terms of equations 11 and 15."""
         settings, graph = self.settings, self.graph
         sums, counts, squares, spread = statistics
         relative, losses = settings.relation_scale == "relative", {}
         with _full_precision(sums):
-            prototypes, seen, _, edges = graph.update(sums, counts.detach(), spread)
+            state = prototypes, seen, _, edges = graph.advanced(sums, counts.detach(), spread)
             if settings.global_weight:
                 loss = global_relation_loss(edges.weights, seen.view(graph.domains, graph.classes), edges.ends)
                 losses["global"] = settings.global_weight * (loss / graph.classes if relative else loss)
@@ -111,7 +115,7 @@ class LtCHead(nn.Module):
             if settings.prototype_weight:
                 loss = prototype_loss(self.gcn.prototype_logits(prototypes, edges), seen)
                 losses["prototype"] = settings.prototype_weight * loss
-        return losses
+        return losses, graph.updates(state)
 
 
 def build_gcn(features: int, classes: int, settings: MethodSettings) -> GCN:
@@ -134,4 +138,4 @@ def neighbour_weight(edges: Edges) -> Tensor:
 
 def _full_precision(like: Tensor) -> torch.autocast:
     """Distances are small differences of large sums, which bfloat16 would erase."""
-    return torch.autocast(like.device.type, enabled=False)
+    return torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False)

@@ -40,14 +40,15 @@ class LtC(Method):
             if settings.edge_weight:
                 losses["edge"] = settings.edge_weight * self._edge_loss(self.head, answer, labels, pseudo, ramp)
             pseudo_statistics, *totals = sum_over_ranks(pseudo.statistics, *statistics)
-            losses |= self.head.absorb(BatchStatistics(*totals), images * self.domains)
+            graph_losses, updates = self.head.absorb(BatchStatistics(*totals), images * self.domains)
+            losses |= graph_losses
         else:
-            logits = self.head(features)
+            logits, updates = self.head(features), ()
             pseudo = self.labeller(logits[weak].softmax(1), labels)
             (pseudo_statistics,) = sum_over_ranks(pseudo.statistics)
-        self.labeller.update(pseudo_statistics, images)
+        running = self.labeller.advanced(pseudo_statistics, images)
 
-        prior = self.labeller.source_log_prior() if settings.balance_sources else 0
+        prior = self.labeller.source_log_prior(running) if settings.balance_sources else 0
         losses["source"] = source_loss(logits[sources] + prior, labels)
         if settings.entropy_weight:
             losses["entropy"] = settings.entropy_weight * ramp * entropy(logits[weak]).mean()
@@ -55,7 +56,7 @@ class LtC(Method):
             errors = F.cross_entropy(logits[strong], pseudo.labels, reduction="none")
             losses["self_training"] = settings.self_training_weight * ramp * (errors * pseudo.accepted).mean()
         observations["pseudo_label_rate"] = pseudo.accepted.float().mean()
-        return Outcome(losses, observations, logits[weak])
+        return Outcome(losses, observations, logits[weak], [*updates, (self.labeller.running, running)])
 
     @torch.no_grad()
     def refresh(self, batches: Iterable[tuple[Tensor, Tensor]]) -> None:
@@ -71,7 +72,7 @@ class LtC(Method):
             for reading in readings:
                 torch._foreach_add_(totals, list(reading.statistics))
             sums, counts, _, spread = sum_over_ranks(*totals)
-            self.head.graph.update(sums, counts, spread, replace=True)
+            self.head.graph.replace(sums, counts, spread)
 
     def _rows(self, labels: Tensor) -> tuple[slice, slice, slice]:
         """Where a batch holds the sources, the target's weak view and its strong view."""

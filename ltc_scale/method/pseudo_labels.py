@@ -20,7 +20,7 @@ class PseudoLabels(NamedTuple):
     labels: Tensor
     accepted: Tensor
     statistics: Tensor
-    """Sums over this rank's batch. Add them over ranks, then pass them to `update`."""
+    """Sums over this rank's batch. Add them over ranks, then pass them to `advanced`."""
 
 
 class PseudoLabeller(nn.Module):
@@ -50,9 +50,10 @@ class PseudoLabeller(nn.Module):
         source_counts = torch.zeros_like(shares).index_add_(0, source_labels, per_source_image)
         return PseudoLabels(labels, accepted, torch.cat([confidence.sum()[None], probabilities.sum(0), source_counts]))
 
-    def source_log_prior(self) -> Tensor:
-        """[K]"""
-        return (self.classes * self.running[-self.classes :] + SHARE_FLOOR).log()
+    def advanced(self, statistics: Tensor, images: int) -> Tensor:
+        """The next value of `running`."""
+        return self.running.lerp(statistics.detach() / images, images / (images + MEMORY_PER_CLASS * self.classes))
 
-    def update(self, statistics: Tensor, images: int) -> None:
-        self.running.lerp_(statistics.detach() / images, images / (images + MEMORY_PER_CLASS * self.classes))
+    def source_log_prior(self, running: Tensor) -> Tensor:
+        """[K]"""
+        return (self.classes * running[-self.classes :] + SHARE_FLOOR).log()

@@ -102,8 +102,12 @@ def assemble(config: Config, task: Task, ranks: Ranks, *, resuming: bool = False
     threads = min(cores, MAX_DALI_THREADS) if data.threads == "auto" else data.threads
     loader = Loader(side, backbone.mean, backbone.std, ranks.device, threads)
 
-    precision, classes, domains = choose_precision(train.precision, ranks), len(task.manifest.classes), len(task.domains)
-    shape = {"classes": classes, "domains": domains, "world": ranks.world}
+    precision, classes, domains = (
+        choose_precision(train.precision, ranks),
+        len(task.manifest.classes),
+        len(task.domains),
+    )
+    shape: dict = {"classes": classes, "domains": domains, "world": ranks.world}
     # Before the model takes its place on the device, so that the rehearsal has the room that the run will have.
     path = choose_path(Script(config=config, device=str(ranks.device), precision=precision, **shape), ranks)
     learner = Learner(backbone, classes, domains, config, precision)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ltc_scale.backbones.domain_norm import DomainBatchNorm
 from ltc_scale.storage import cache_folder
 
-OPTIONS: dict[str, str | int | bool] = {
+OPTIONS: dict = {
     # With torch's own random numbers, dropout is the same on every path.
     "fallback_random": True,
     # BatchNorm reads many small tensors, which Inductor would take as a reason to write out the large ones.

@@ -33,10 +33,15 @@ def start_engine(learner: Learner, settings: TrainSettings, learning_rate: float
     engine.enable_backward_allreduce = False
     # Its first broadcast cannot take channels-last weights, so they change now.
     learner.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    for parameter in learner.parameters():
-        moments = {"exp_avg": torch.zeros_like(parameter), "exp_avg_sq": torch.zeros_like(parameter)}
-        engine.optimizer.state[parameter] = {"step": torch.zeros((), device=device), **moments}
+    start_moments(engine.optimizer)
     return engine
+
+
+def start_moments(optimizer: torch.optim.Optimizer) -> None:
+    """Adam would make its state in its first step, after a checkpoint has to be read into it."""
+    for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+        moments = {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
+        optimizer.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
 
 
 def optimizer_tensors(engine: Any) -> dict[str, Tensor]:

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 
 from ltc_scale.config.automatic import resolve
@@ -53,8 +52,6 @@ def run_training(config: Config, task: Task, stop: StopRequest) -> int:
             raise ranks.shared_error(str(error)) from None
         except DamagedError as error:
             raise discard_damaged_copy(error, task, config.data.stage) from None
-        except torch.OutOfMemoryError:
-            raise UserError("The GPU is out of memory. Lower train.batch_per_domain or data.image_size.") from None
         except RuntimeError as error:
             if ranks.world == 1 or not (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
                 raise

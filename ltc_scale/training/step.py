@@ -15,6 +15,7 @@ from ltc_scale.training.ranks import Ranks
 from ltc_scale.training.rehearsal import FastPath
 
 FIRST_LOSS_SCALE = 2.0**12
+"""fp16's. It halves at each overflow, and doubles after 2,000 steps without one."""
 
 
 class Notes(NamedTuple):
@@ -48,7 +49,7 @@ class TrainingStep:
     def __init__(self, engine: Any, config: Config, ranks: Ranks, path: FastPath) -> None:
         self.engine, self.config, self.ranks, self.path = engine, config, ranks, path
         learner = engine.module
-        self.parameters, self.buffers = list(learner.parameters()), list(learner.method.buffers())
+        self.parameters = list(learner.parameters())
         self.classes = learner.method.classes
         wire_dtype = torch.bfloat16 if learner.precision == "bf16" else torch.float32
         self.exchange = GradientExchange(self.parameters, wire_dtype) if ranks.world > 1 else None
@@ -91,7 +92,6 @@ class TrainingStep:
         return report
 
     def _run(self, images: Tensor, labels: Tensor, controls: Tensor) -> Tensor:
-        before = [buffer.clone() for buffer in self.buffers]
         progress, rate_factor, dry, notes = controls[0], controls[1], controls[2], controls[3:]
         outcome: Outcome = self.engine(images, labels, progress)
         self.engine.backward(self.scaler.scale(torch.stack(list(outcome.losses.values())).sum() / self.ranks.world))
@@ -100,13 +100,13 @@ class TrainingStep:
             if self.exchange:
                 riders = self.exchange.finish(riders)
             self.scaler.unscale_(self.engine.optimizer)
-            norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None], foreach=True)
+            norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
             # Both come from sums over all ranks, so all ranks skip together.
             skipped = ~(norm + riders[: len(outcome.losses)].sum()).isfinite() | (dry > 0)
             self._update_weights(rate_factor, norm, skipped)
             self.scaler.update()
-            for buffer, old in zip(self.buffers, before, strict=True):
-                torch.where(skipped, old, buffer, out=buffer)
+            for buffer, value in outcome.updates:
+                torch.where(skipped, buffer, value, out=buffer)
             return torch.cat([riders, norm[None], skipped[None]])
 
     def _update_weights(self, rate_factor: Tensor, norm: Tensor, skipped: Tensor) -> None:

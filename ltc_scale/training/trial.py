@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ltc_scale.backbones.build import build_backbone
+from ltc_scale.memory import explain_lack_of_memory
 from ltc_scale.training.engine import start_engine
 from ltc_scale.training.learner import Learner
 from ltc_scale.training.ranks import Ranks
@@ -61,7 +62,7 @@ def _trace(script: Script, path: FastPath, rounding: float = 0) -> Trace:
     engine = start_engine(learner, config.train, 1.0, device)
     step = TrainingStep(engine, config, Ranks(0, script.world, device, 1), path)
     step.prepare()
-    losses = []
+    losses: list[float] = []
     for number in range(STEPS):
         torch.manual_seed(number)
         images, labels = step.example_batch()
@@ -92,7 +93,7 @@ def main() -> None:
         dist.init_process_group("fake", rank=0, world_size=script.world, store=FakeStore())
         reason = disagreement(script)
     except Exception as error:  # The compiler, the driver and the allocator raise many types.
-        reason = f"{type(error).__name__}: {' '.join(str(error).split())}"
+        reason = explain_lack_of_memory(error, "train") or f"{type(error).__name__}: {' '.join(str(error).split())}"
     print(f"\n{reason or ''}", flush=True)
     os._exit(bool(reason))  # Tearing down after a failed capture can hang.
 

@@ -1,13 +1,16 @@
+import signal
 from functools import partial
 
 import pytest
 import safetensors.torch
 import torch
 
+from benchmarks.kill_points import differences
 from ltc_scale.config.schema import TrainSettings
 from ltc_scale.reporting.result import Result
+from ltc_scale.training.checkpoints import CheckpointCard
 from ltc_scale.training.guards import GuardError, Health, check_step
-from ltc_scale.training.step import Report
+from ltc_scale.training.step import FIRST_LOSS_SCALE, Report
 from tests.faults import injected
 
 
@@ -20,6 +23,17 @@ def test_a_non_finite_step_on_one_rank_changes_nothing_on_any(train, tmp_path):
     assert Result.load(tmp_path).skipped_steps == 2
     weights = safetensors.torch.load_file(tmp_path / "model/weights.safetensors")
     assert all(tensor.isfinite().all() for tensor in weights.values())
+
+
+def test_in_fp16_an_overflow_lowers_the_loss_scale_which_a_resumed_run_keeps(train, tmp_path):
+    overflow, settings = partial(injected.not_finite, [], [2], 1), ["train.precision=fp16", "train.steps=8"]
+    train(tmp_path / "unbroken", *settings, world=2, faults=[overflow])
+    stop = partial(injected.send_signal, signal.SIGUSR1, 3, 0)
+    train(tmp_path / "run", *settings, world=2, faults=[overflow, stop], status=75)
+    train(tmp_path / "run", *settings, world=2)
+    assert CheckpointCard.load(tmp_path / "run/checkpoints/step-000000008").loss_scale["scale"] < FIRST_LOSS_SCALE
+    assert Result.load(tmp_path / "run").skipped_steps == 0
+    assert differences(tmp_path / "run", tmp_path / "unbroken") == []
 
 
 def test_a_streak_of_non_finite_steps_stops_the_run(train, tmp_path):

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ltc_scale.config.loading import load_config
+from ltc_scale.method.graph import write
 from ltc_scale.method.losses import global_relation_loss
 from ltc_scale.method.ltc import LtC
 from tests.method import literal
@@ -45,7 +46,7 @@ def test_every_loss_and_gradient_matches_the_printed_equations(seed, D, K, dista
     for _ in range(3):
         features = torch.randn(D * PER_DOMAIN, WIDTH, dtype=torch.float64, requires_grad=True)
         source_labels = torch.cat([torch.arange(2), torch.randint(K, [(D - 1) * PER_DOMAIN - 2])])
-        losses = method(features, source_labels, torch.tensor(0.5)).losses
+        losses, _, _, updates = method(features, source_labels, torch.tensor(0.5))
 
         read = literal.graph(before, list(features), nodes, sigma, settings)
         logits = literal.gcn(method.head.gcn, *read, normalise * D * K)[len(nodes) :]
@@ -66,6 +67,7 @@ def test_every_loss_and_gradient_matches_the_printed_equations(seed, D, K, dista
         assert losses.keys() == expected.keys()
         for name, value in expected.items():
             assert_same(losses[name], value, [features, *method.parameters()])
+        write(updates)
         torch.testing.assert_close(method.head.graph.prototypes, stacked[: len(nodes)].detach())
         torch.testing.assert_close(method.head.graph.adjacency(), adjacency[: len(nodes), : len(nodes)].detach())
         before = {node: prototype.detach() for node, prototype in after.items()}

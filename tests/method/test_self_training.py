@@ -12,7 +12,7 @@ def settled_labeller(classes, predict, source_labels, **settings):
     labeller = PseudoLabeller(classes, MethodSettings(**settings))
     for _ in range(60):
         probabilities = predict(10 * classes)
-        labeller.update(labeller(probabilities, source_labels).statistics, len(probabilities))
+        labeller.running = labeller.advanced(labeller(probabilities, source_labels).statistics, len(probabilities))
     return labeller
 
 
@@ -40,7 +40,7 @@ def test_only_alignment_moves_a_near_tie_away_from_the_common_class(alignment, l
 
 def test_the_source_prior_follows_the_sources_and_is_finite_for_a_class_they_lack():
     labeller = settled_labeller(3, lambda count: torch.full((count, 3), 1 / 3), torch.tensor([0, 0, 0, 1]))
-    prior = labeller.source_log_prior()
+    prior = labeller.source_log_prior(labeller.running)
     torch.testing.assert_close(prior.softmax(0), torch.tensor([0.75, 0.25, 0]), atol=0.01, rtol=0)
     assert prior.isfinite().all()
 

@@ -25,3 +25,15 @@ def test_one_pass_equals_a_batch_norm_pass_for_each_domain(way, shares, pixels):
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(output, inputs, direction) for output in (found, expected)))
     assert found.movedim(1, -1).is_contiguous()
+
+
+def test_the_reduction_with_its_relu_has_the_right_gradient():
+    torch.manual_seed(0)
+    layer = DomainBatchNorm(nn.BatchNorm2d(3), [1, 2], frozen=False).double()
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter)
+    batch = torch.randn(6, 3, 2, 2, dtype=torch.double, requires_grad=True)
+    outputs = layer.by_reduction(batch, rectify=True), layer.by_chunks(batch).relu()
+    torch.testing.assert_close(*outputs)
+    inputs, direction = [batch, *layer.parameters()], torch.randn_like(batch)
+    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, direction) for output in outputs))

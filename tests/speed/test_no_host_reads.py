@@ -56,7 +56,7 @@ def test_host_reads_are_noticed(read):
 def test_a_step_reads_nothing_on_the_host(make_job, recipe):
     job = make_job(*recipe)
     batch = next(job.batches(Cursor()))
-    controls = torch.tensor([0.5, 1.0, *Notes()], device=job.ranks.device)
+    controls = torch.tensor([0.5, 1.0, 0.0, *Notes()], device=job.ranks.device)
     before = [parameter.clone() for parameter in job.learner.parameters()]
     with host_reads() as found:
         job.step.run(*batch, controls)
