@@ -14,19 +14,18 @@ import torch
 from torch import Tensor
 
 from ltc_scale.backbones.build import build_backbone
-from ltc_scale.config.schema import Config
-from ltc_scale.distributed.devices import device_for_inference
-from ltc_scale.training.banner import device_name
-from ltc_scale.training.checkpoints import CheckpointCard, Checkpoints
-from ltc_scale.training.learner import Learner
-from ltc_scale.training.plan import Cursor
+from ltc_scale.config.automatic import resolve
+from ltc_scale.config.schema import Config, Resolved
+from ltc_scale.distributed.devices import device_for_inference, device_name
+from ltc_scale.runs.checkpoints import CheckpointCard, Checkpoints, Cursor
+from ltc_scale.training.learner import Learner, batch_layout
 
 CLASSES, DOMAINS, SAVES = 345, 6, 7
 
 
-def training_state(config: Config, device: torch.device) -> dict[str, Tensor]:
+def training_state(config: Resolved, device: torch.device) -> dict[str, Tensor]:
     """The live model, and three more tensors for each weight: its average and Adam's two moments."""
-    learner = Learner(build_backbone("resnet101", 224), CLASSES, DOMAINS, config, "float32")
+    learner = Learner(build_backbone("resnet101", 224), CLASSES, batch_layout(config, DOMAINS), config, "float32")
     learner.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     copies = {f"{n}.{name}": weight.detach().clone() for n in range(3) for name, weight in learner.named_parameters()}
     return learner.state_dict() | copies
@@ -35,7 +34,7 @@ def training_state(config: Config, device: torch.device) -> dict[str, Tensor]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", help="on the disk to be measured")
-    config, device = Config(), device_for_inference(None)
+    config, device = resolve(Config(), gpu=True), device_for_inference(None)
     tensors, copying, in_all, processor = training_state(config, device), [], [], []
     with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as folder:
         checkpoints = Checkpoints(Path(folder), config.train)

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ltc_scale.distributed.devices import cuda_versions, find_gpus
+from ltc_scale.host import usable_cores
 
 ROOT = Path(__file__).parents[1]
 SHOWN_LINES = 25
@@ -97,7 +98,7 @@ def main() -> int:
 
     software = ", ".join(f"{name} {version(name)}" for name in ("ltc-scale", "torch", "deepspeed", "timm"))
     machine = (
-        f"{torch.cuda.get_device_name()} with {len(os.sched_getaffinity(0))} cores; {cuda_versions()}. "
+        f"{torch.cuda.get_device_name()} with {usable_cores()} cores; {cuda_versions()}. "
         f"Python {platform.python_version()}, {software}."
     )
     deadline = time.monotonic() + 60 * arguments.minutes

@@ -11,16 +11,16 @@ from itertools import repeat
 import torch
 from torch import Tensor
 
-from benchmarks.speed.dense_head import DenseHead
 from benchmarks.speed.results import BENCH_FILE, measured_step_seconds
 from benchmarks.speed.stopwatch import Stopwatch
-from ltc_scale.config.loading import load_config
-from ltc_scale.distributed.devices import find_gpus
-from ltc_scale.method.head import LtCHead
-from ltc_scale.method.ltc import LtC
-from ltc_scale.training.banner import device_name
-from ltc_scale.training.capture import CapturedStep
-from ltc_scale.training.host import keep_freed_memory
+from harness.dense_head import DenseHead
+from ltc_scale.distributed.devices import device_name, find_gpus
+from ltc_scale.host import keep_freed_memory
+from ltc_scale.method.batch import Batch, Layout
+from ltc_scale.method.ltc.head import LtCHead
+from ltc_scale.method.ltc.method import LtC
+from ltc_scale.method.ltc.settings import MethodSettings
+from ltc_scale.training.acceleration import CapturedStep
 
 DOMAINS, CLASSES, FEATURES, PER_DOMAIN = 6, 345, 2048, 16
 TOLERANCE = 1e-3
@@ -29,7 +29,7 @@ TOLERANCE = 1e-3
 def methods_and_batch(device: torch.device) -> tuple[dict[str, LtC], Tensor, Tensor]:
     """Both forms with the same weights and a full graph, and features that lie around their classes' centres."""
     torch.manual_seed(0)
-    settings = load_config("domainnet_r101", ["method.dropout=0"]).method
+    settings = MethodSettings()
     ours = LtC(FEATURES, CLASSES, DOMAINS, settings)
     dense = copy.deepcopy(ours)
     assert isinstance(dense.head, LtCHead)
@@ -39,10 +39,10 @@ def methods_and_batch(device: torch.device) -> tuple[dict[str, LtC], Tensor, Ten
     for method in (ours, dense):
         assert isinstance(method.head, LtCHead)
         method.head.graph.replace(prototypes, torch.ones(nodes), torch.ones(2))
-    labels = torch.randint(CLASSES, [PER_DOMAIN * (DOMAINS - 1 + settings.target_views)])
+    labels = torch.randint(CLASSES, [PER_DOMAIN * (DOMAINS - 1 + 2)])
     features = centres[labels] + 0.3 * torch.rand(len(labels), FEATURES)
     methods = {"ours": ours.to(device), "dense": dense.to(device)}
-    return methods, features.to(device), labels[: PER_DOMAIN * (DOMAINS - 1)].to(device)
+    return methods, features.to(device), labels.to(device)
 
 
 class HeadStep:
@@ -52,7 +52,8 @@ class HeadStep:
     def __call__(self, features: Tensor) -> Tensor:
         """The losses, followed by the features' gradient."""
         features = features.detach().requires_grad_()
-        losses = torch.stack(list(self.method(features, self.labels, features.new_ones(())).losses.values()))
+        batch = Batch(features, self.labels, Layout(DOMAINS, PER_DOMAIN, ("weak", "strong")))
+        losses = torch.stack(list(self.method(batch, features.new_ones(())).losses.values()))
         gradient, *_ = torch.autograd.grad(losses.sum(), [features, *self.method.parameters()])
         return torch.cat([losses.detach(), gradient.flatten()])
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from benchmarks.speed.contenders import train_quietly
 from benchmarks.speed.workloads import WORKLOADS, scratch_folder
 from ltc_scale.config.schema import TrainSettings
-from ltc_scale.training.ranks import join_ranks
+from ltc_scale.distributed.ranks import join_ranks
 
 PARTS = 10
 SAMPLE_SECONDS = 0.05

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
-from benchmarks.standins import CLASSES, KILOBYTES, write_standins
+from harness.standins import CLASSES, KILOBYTES, write_standins
 from ltc_scale import cli
 from ltc_scale.backbones.build import build_backbone
 from ltc_scale.backbones.domain_norm import split_batch_norm
@@ -31,19 +31,18 @@ from ltc_scale.data.manifest import Manifest
 from ltc_scale.data.reader import ImageSet, open_split
 from ltc_scale.data.sharding.build import build_shards
 from ltc_scale.distributed.devices import find_gpus
+from ltc_scale.host import usable_cores
+from ltc_scale.images.finding import list_images
 from ltc_scale.inference.evaluation import confusion_on
-from ltc_scale.inference.folder import ModelCard, read_model, save_model
-from ltc_scale.inference.image_files import list_images
 from ltc_scale.inference.model import Model, load_model
 from ltc_scale.inference.prediction import write_predictions
-from ltc_scale.method.head import LtCHead
-from ltc_scale.reporting.history import HistorySink
-from ltc_scale.reporting.records import Record
-from ltc_scale.reporting.result import Result
-from ltc_scale.training.run_folder import METRICS, MODEL, RunCard
+from ltc_scale.method.ltc.head import LtCHead
+from ltc_scale.runs.folder import Result, RunCard, RunFolder
+from ltc_scale.runs.history import HistorySink, Record
+from ltc_scale.runs.model import ModelCard, read_model, save_model
 
 LOOP_BATCH = 64
-CORES = len(os.sched_getaffinity(0))
+CORES = usable_cores()
 
 Work = Callable[[], object]
 
@@ -81,15 +80,15 @@ def stand_in_run(folder: Path, shards: Path, backbone: str, side: int, steps: in
     config.data.shards, config.data.sources, config.data.target = shards, domains[:-1], domains[-1]
     shares, nodes = [1] * len(domains), torch.arange(len(domains) * classes)
     split_batch_norm(built.network, shares)
-    head = LtCHead(built.features, classes, len(domains), config.method)
+    head = LtCHead(built.features, classes, len(domains))
     head.learn(torch.rand(len(nodes), built.features), nodes // classes, nodes % classes)
     sizes = {"image_size": side, "shorter_side": manifest.shorter_side, "norm_shares": shares}
     names = {"classes": manifest.classes, "domains": domains, "backbone": backbone, "method": config.method}
     folder.mkdir()
     card = ModelCard.model_validate(sizes | names | {"mean": built.mean, "std": built.std})
-    save_model(folder / MODEL, card, built.network, head)
+    save_model(RunFolder(folder).model, card, built.network, head)
     RunCard(data_checksum=manifest.checksum(), config=config).save(folder)
-    history = HistorySink(folder / METRICS, 0)
+    history = HistorySink(RunFolder(folder).metrics, 0)
     for step in range(1, steps + 1):
         history.write(Record(step=step, progress=0, time=0, learning_rate=0, skipped_steps=0, loss=1 / step))
     # The report only prints these.
@@ -120,7 +119,8 @@ def race(name: str, ours: Work, loop: Work, images: int, repeats: int) -> None:
 
 
 def compare(model: Model, run: Path, files: list[str], stored: ImageSet, repeats: int) -> None:
-    card, backbone, head = read_model(run / MODEL)
+    card, backbone, method = read_model(RunFolder(run).model)
+    head = method.head
     backbone.to(model.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     assert isinstance(head, LtCHead)
     loop = partial(plain_loop, backbone, head.to(model.device), device=model.device)

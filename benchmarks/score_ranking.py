@@ -6,7 +6,7 @@ from pathlib import Path
 
 from scipy.stats import spearmanr
 
-from ltc_scale.reporting.result import Result
+from ltc_scale.runs.folder import Result
 
 FEWEST_RUNS = 4
 

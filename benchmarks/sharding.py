@@ -23,11 +23,12 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from benchmarks.standins import KILOBYTES, write_standins
-from ltc_scale.data.images import JPEG_QUALITY, MAX_ASPECT, RESAMPLING, image_to_store
+from harness.standins import KILOBYTES, write_standins
+from ltc_scale.data.sharding import SHORTER_SIDE
 from ltc_scale.data.sharding.build import build_shards
-from ltc_scale.data.sharding.defaults import SHORTER_SIDE
 from ltc_scale.data.sharding.splits import TAR_BYTES, TAR_IMAGES
+from ltc_scale.host import usable_cores
+from ltc_scale.images.cleaning import JPEG_QUALITY, MAX_ASPECT, RESAMPLING, image_to_store
 
 Contender = Callable[[Path, Path], None]
 
@@ -130,7 +131,7 @@ def main() -> None:
     arguments = parser.parse_args()
     images = arguments.per_domain * len(KILOBYTES)
     contenders: list[Contender] = [ours, plain_loop, loop_with_our_cleaning]
-    print(f"{len(os.sched_getaffinity(0))} cores, load {os.getloadavg()[0]:.1f}; medians of {arguments.repeats} runs")
+    print(f"{usable_cores()} cores, load {os.getloadavg()[0]:.1f}; medians of {arguments.repeats} runs")
     print(f"{'':24}{'images':>8}{'images/s':>10}{'wall s':>8}{'':17}{'CPU s':>8}{'peak MB':>9}")
     with tempfile.TemporaryDirectory() as scratch:
         usual = write_standins(Path(scratch, "usual"), arguments.per_domain)

@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from ltc_scale.data.images import find_images
 from ltc_scale.data.sharding.build import build_shards
 from ltc_scale.data.sharding.catalogue import Catalogue
 from ltc_scale.data.sharding.files import DiskFile
+from ltc_scale.images.finding import find_images
 
 SKEW = 10
 

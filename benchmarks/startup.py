@@ -21,10 +21,10 @@ from ltc_scale.config.schema import TrainSettings
 from ltc_scale.data.manifest import Manifest, Split, StoredFile
 from ltc_scale.data.sharding.splits import TAR_IMAGES
 from ltc_scale.data.task import open_task
+from ltc_scale.distributed.ranks import join_ranks
+from ltc_scale.host import lasting_objects
+from ltc_scale.runs.checkpoints import Cursor
 from ltc_scale.training.assembly import assemble
-from ltc_scale.training.host import lasting_objects
-from ltc_scale.training.plan import Cursor
-from ltc_scale.training.ranks import join_ranks
 
 DOMAINNET = {
     "clipart": {"train": 33_525, "test": 14_604},

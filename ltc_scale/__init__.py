@@ -8,15 +8,15 @@ if TYPE_CHECKING:
     from ltc_scale.inference.model import Model as Model
     from ltc_scale.inference.model import Prediction as Prediction
     from ltc_scale.inference.model import load_model as load_model
-    from ltc_scale.method.head import LtCHead as LtCHead
-    from ltc_scale.method.settings import MethodSettings as MethodSettings
+    from ltc_scale.method.ltc.head import LtCHead as LtCHead
+    from ltc_scale.method.ltc.settings import MethodSettings as MethodSettings
 
 _HOMES = {
     "load_model": "inference.model",
     "Model": "inference.model",
     "Prediction": "inference.model",
-    "LtCHead": "method.head",
-    "MethodSettings": "method.settings",
+    "LtCHead": "method.ltc.head",
+    "MethodSettings": "method.ltc.settings",
     "UserError": "errors",
 }
 

@@ -1,6 +1,7 @@
 """The error that users see as one message, without a traceback."""
 
 import difflib
+import sys
 from collections.abc import Iterable
 
 
@@ -8,8 +9,17 @@ class UserError(Exception):
     """Something the user can put right. The message names the cause and the remedy."""
 
 
+class SharedError(UserError):
+    """All ranks raise this at the same point, so that a job of many can print it once."""
+
+
 class ReportedError(UserError):
-    """A user's error that another rank tells of, so that a job of many ranks prints it once."""
+    """It has been printed already."""
+
+
+def note(text: str) -> None:
+    """Something that the user should know, apart from a command's output."""
+    print(text, file=sys.stderr, flush=True)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

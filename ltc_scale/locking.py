@@ -1,14 +1,13 @@
 """Keeping a folder to one writer, on any file system and across nodes."""
 
 import os
-import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
 from filelock import FileLock, LeaseCompromise, SoftFileLease, Timeout
 
-from ltc_scale.errors import UserError
+from ltc_scale.errors import UserError, note
 
 LEASE_SECONDS = 20
 """A lease that is not renewed for this long is taken to be a dead process's."""
@@ -78,11 +77,9 @@ def _take_lease(held: ExitStack, file: Path, patient: bool) -> None:
 def _end_process(loss: LeaseCompromise) -> None:
     """Another process may be writing to the folder now, so this one must not even save its work."""
     with suppress(OSError):
-        print(
+        note(
             f"\nError: this process has lost its lock on {Path(loss.lock_file).parent}. The folder was deleted, was "
             "out of reach, or went to another job while this one was suspended. If no other job is at work there, run "
-            "the same command again.",
-            file=sys.stderr,
-            flush=True,
+            "the same command again."
         )
     os._exit(1)

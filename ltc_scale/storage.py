@@ -1,6 +1,7 @@
 """Stored documents: each carries a format version and appears on disk only when whole."""
 
 import atexit
+import hashlib
 import json
 import os
 import shutil
@@ -41,6 +42,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_whole(path: Path, content: bytes) -> None:
     with replacing(path) as file:
         file.write(content)
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_json(path: Path, value: Any) -> None:

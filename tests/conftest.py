@@ -15,6 +15,7 @@ from PIL import Image
 from ltc_scale.data.sharding.build import build_shards
 from ltc_scale.data.sharding.catalogue import Catalogue
 from ltc_scale.data.sharding.files import MemoryFile
+from ltc_scale.distributed.launchers import local_ranks
 
 ROOT = Path(__file__).parents[1]
 CLASSES = ["across", "down", "rising", "falling"]
@@ -89,19 +90,18 @@ def free_port():
 
 
 @pytest.fixture(scope="session")
-def start_ranks(free_port):
+def start_ranks():
     """Start `python ARGUMENTS` as real ranks with no launcher between, which spares each test its start-up."""
 
     def start(world, *arguments, **options):
-        job = {"WORLD_SIZE": str(world), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": ROOT}
         return [
             subprocess.Popen(
                 [sys.executable, *map(str, arguments)],
-                env=os.environ | job | {"RANK": str(rank), "LOCAL_RANK": str(rank), "CUDA_VISIBLE_DEVICES": ""},
+                env=os.environ | variables,
                 **output | options,
             )
-            for rank in range(world)
+            for variables in local_ranks(world)
         ]
 
     return start

@@ -16,9 +16,10 @@ from benchmarks.speed.results import BENCH_FILE, HEADER, BenchResult, Measuremen
 from benchmarks.speed.stopwatch import Stopwatch, cpu_seconds
 from benchmarks.speed.workloads import WORKLOADS, scratch_folder
 from ltc_scale.config.schema import TrainSettings
-from ltc_scale.errors import ReportedError, UserError
-from ltc_scale.training.banner import device_name
-from ltc_scale.training.ranks import Ranks, join_ranks
+from ltc_scale.distributed.devices import device_name
+from ltc_scale.distributed.launchers import find_place
+from ltc_scale.distributed.ranks import Ranks, join_ranks
+from ltc_scale.errors import SharedError, UserError
 
 CPU_WORKLOADS, GPU_WORKLOADS = ["resnet18", "digits"], ["resnet101", "resnet101_x64", "digits"]
 OPTIONAL = ["tuned_pytorch", "tuned_pytorch_compiled", "papers_way", "limit"]
@@ -74,10 +75,10 @@ def main(words: Sequence[str] | None = None) -> None:
 
 
 def _hold(contest: Contest, name: str, skipped: list[str], turns: int) -> WorkloadResult:
-    orders, ranks, watch = contest.shared.orders, contest.ranks, contest.stopwatch
-    images, views = orders.image_count * ranks.world, orders.view_count * ranks.world
+    layout, ranks, watch = contest.shared.source.layout, contest.ranks, contest.stopwatch
+    images, views = layout.images.stop * ranks.world, layout.rows * ranks.world
     result = WorkloadResult(images_per_step=images, views_per_step=views, contenders={})
-    shape = f"{images} images and {views} views of {orders.side} px a step"
+    shape = f"{images} images and {views} views of {contest.config.data.image_size} px a step"
     _say(ranks, f"\n{name}: {shape}; medians of {turns} turns of {watch.windows} windows of {watch.window} steps\n")
     # In turns, so that a change in the machine's speed falls on all alike.
     for turn in range(turns):
@@ -106,5 +107,5 @@ if __name__ == "__main__":
     try:
         main()
     except UserError as error:
-        sys.exit(1 if isinstance(error, ReportedError) else f"Error: {error}")
+        sys.exit(1 if isinstance(error, SharedError) and find_place().rank else f"Error: {error}")
     dist.destroy_process_group()

@@ -10,42 +10,39 @@ from collections.abc import Callable
 from functools import cached_property
 from itertools import repeat
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from nvidia.dali.backend import ReleaseUnusedMemory  # type: ignore[attr-defined]
 from torch import Tensor
 
-from benchmarks.speed.pillow_loader import pillow_batches
-from benchmarks.speed.plain_step import PlainStep, Style
 from benchmarks.speed.results import Measurement
 from benchmarks.speed.stopwatch import WARM_UP_WINDOWS, Stopwatch, Timing
+from harness.pillow_loader import pillow_batches
+from harness.plain_step import PlainStep, Style
 from ltc_scale.backbones.build import build_backbone
 from ltc_scale.backbones.small_maps import speed_up_small_maps
-from ltc_scale.config.schema import Config
-from ltc_scale.data.orders import BalancedOrders
-from ltc_scale.data.pipeline import Batch, Loader
+from ltc_scale.config.schema import Config, Resolved
+from ltc_scale.data.source import ImageSource
 from ltc_scale.data.task import Task
-from ltc_scale.reporting.history import read_history
-from ltc_scale.reporting.records import Record
+from ltc_scale.distributed.launchers import StopRequest
+from ltc_scale.distributed.ranks import Ranks
+from ltc_scale.method.batch import Batch
+from ltc_scale.metrics.recorder import Notes
+from ltc_scale.runs.checkpoints import Cursor
+from ltc_scale.runs.folder import RunFolder
+from ltc_scale.runs.history import Record
+from ltc_scale.training.acceleration import CapturedStep, compile_backbone
 from ltc_scale.training.assembly import assemble
-from ltc_scale.training.capture import CapturedStep
-from ltc_scale.training.compilation import compile_backbone
 from ltc_scale.training.learner import autocast
-from ltc_scale.training.plan import Cursor
-from ltc_scale.training.ranks import Ranks
 from ltc_scale.training.rehearsal import FastPath
 from ltc_scale.training.run import run_training
-from ltc_scale.training.run_folder import METRICS
-from ltc_scale.training.signals import StopRequest
-from ltc_scale.training.step import Notes
 
 
 class Shared(NamedTuple):
     """What all contenders take from the trainer."""
 
-    orders: BalancedOrders
-    loader: Loader
+    source: ImageSource
     batch: Batch
     rate: float
     precision: str
@@ -53,7 +50,7 @@ class Shared(NamedTuple):
 
 
 class Contest:
-    def __init__(self, config: Config, task: Task, ranks: Ranks, stopwatch: Stopwatch, folder: Path) -> None:
+    def __init__(self, config: Resolved, task: Task, ranks: Ranks, stopwatch: Stopwatch, folder: Path) -> None:
         self.config, self.task, self.ranks, self.stopwatch, self.folder = config, task, ranks, stopwatch, folder
 
     def contenders(self) -> dict[str, Callable[[], Measurement]]:
@@ -68,9 +65,10 @@ class Contest:
     @cached_property
     def shared(self) -> Shared:
         job = assemble(self.config, self.task, self.ranks)
-        images, labels = next(job.batches(Cursor()))
-        batch = Batch(images.clone(), labels)
-        return Shared(job.orders, job.loader, batch, job.plan.learning_rate, job.learner.precision, job.step.path)
+        batch = next(job.batches(Cursor()))
+        assert isinstance(job.source, ImageSource)
+        kept = batch._replace(inputs=batch.inputs.clone())
+        return Shared(job.source, kept, job.plan.learning_rate, job.learner.precision, job.step.path)
 
     def ours(self) -> Measurement:
         """A whole run, timed by its own log."""
@@ -90,14 +88,14 @@ class Contest:
 
         batches, job = repeat(self.shared.batch), assemble(self.config, self.task, self.ranks)
         job.step.prepare()
-        alone = self.briefly.measure(lambda batch: job.step(1, batch.images, batch.labels, 0.5, 1.0, Notes()), batches)
+        alone = self.briefly.measure(lambda batch: job.step(1, batch, 0.5, 1.0, Notes()), batches)
         return Measurement(end_to_end=end_to_end, step_alone=alone, gpu_memory_bytes=memory, notes=self._notes())
 
     def plain(self, style: Style) -> Measurement:
-        orders, loader, batch, rate, *_ = self.shared
+        source, batch, rate, *_ = self.shared
         used = self._memory_gauge()
         step = PlainStep(self.config, self.task, self.ranks, style, rate)
-        end_to_end = self.stopwatch.measure(step, pillow_batches(orders, loader, self.ranks, pinned=style.tuned))
+        end_to_end = self.stopwatch.measure(step, pillow_batches(source, self.ranks, pinned=style.tuned))
         memory = used()
         notes = [style.precision, "chunks" if style.chunks else "a pass per domain"]
         alone = self.briefly.measure(step, repeat(batch))
@@ -105,7 +103,7 @@ class Contest:
 
     def limit(self) -> Measurement:
         """No data, no head, ordinary BatchNorm, and no word between ranks."""
-        device, images, path = self.ranks.device, self.shared.batch.images, self.shared.path
+        device, images, path = self.ranks.device, self.shared.batch.inputs, self.shared.path
         used = self._memory_gauge()
         network = build_backbone(self.config.model.backbone, images.shape[-1]).network
         speed_up_small_maps(network)
@@ -155,17 +153,17 @@ class Contest:
         return lambda: free - torch.cuda.mem_get_info()[0]
 
 
-def train_quietly(config: Config, task: Task, ranks: Ranks) -> list[Record]:
+def train_quietly(config: Resolved, task: Task, ranks: Ranks) -> list[Record]:
     """What `ltc-scale train` does. Returns the run's log."""
     assert config.run.dir is not None
-    log = config.run.dir / METRICS
+    folder = RunFolder(config.run.dir)
     handlers = {number: signal.getsignal(number) for number in signal.Signals}
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            if status := run_training(config, task, StopRequest()):
+            if status := run_training(cast(Config, config), task, ranks, StopRequest()):
                 raise SystemExit(status)
     finally:
         for number, handler in handlers.items():
             if handler is not None and signal.getsignal(number) != handler:
                 signal.signal(number, handler)
-    return ranks.on_first(lambda: list(read_history(log)))
+    return ranks.on_first(folder.history)

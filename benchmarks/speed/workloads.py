@@ -11,26 +11,21 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from benchmarks.standins import write_standins
+from harness.standins import IMAGES_PER_DOMAIN, domainnet_shards
 from ltc_scale.config.automatic import resolve
 from ltc_scale.config.loading import load_config
-from ltc_scale.config.schema import Config
+from ltc_scale.config.schema import Resolved
 from ltc_scale.data.sharding.build import build_shards
 from ltc_scale.data.sharding.catalogue import Catalogue
 from ltc_scale.data.sharding.files import MemoryFile
 from ltc_scale.data.task import Task, open_task
-from ltc_scale.training.ranks import Ranks
+from ltc_scale.distributed.ranks import Ranks
 
-IMAGES_PER_DOMAIN = 64
 COMMON_SETTINGS = (
     *("model.pretrained=false", "monitoring.port=null", "train.evaluations=1", "train.stop_on_collapse=false"),
     # A real run updates the average once in hundreds of steps, and a run this short would do so in each.
     "train.average=0",
 )
-
-
-def domainnet_shards(out: Path) -> None:
-    build_shards(write_standins(out.with_suffix(".images"), IMAGES_PER_DOMAIN), out, quiet=True)
 
 
 def digit_shards(out: Path) -> None:
@@ -51,7 +46,7 @@ class Workload(NamedTuple):
     cpu_window: int = 4
     """Steps that are timed together on a CPU."""
 
-    def open(self, scratch: Path, ranks: Ranks, overrides: Sequence[str] = ()) -> tuple[Config, Task]:
+    def open(self, scratch: Path, ranks: Ranks, overrides: Sequence[str] = ()) -> tuple[Resolved, Task]:
         shards = scratch / self.write_shards.__name__
         ranks.on_first(lambda: None if shards.exists() else self.write_shards(shards))
         settings = [*COMMON_SETTINGS, *self.settings, f"data.shards={shards}", *overrides]

@@ -1,14 +1,20 @@
-"""A backbone from its name: the digit networks, AlexNet, or any of timm's."""
+"""A backbone from its name, with its weights: the digit networks, AlexNet, or any of timm's."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import timm
 import torch
-from torch import nn
+import torch.nn.functional as F
+from huggingface_hub import hf_hub_download
+from torch import Tensor, nn
+from torchvision.models import AlexNet_Weights, alexnet
 
 from ltc_scale.backbones.digits import papers_network, small_network
 from ltc_scale.backbones.names import DIGIT_NETWORKS, TIMM_NAMES
 from ltc_scale.errors import UserError, suggest
+from ltc_scale.storage import write_whole
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -46,18 +52,14 @@ def _build(name: str, image_size: int, pretrained: bool | Path) -> tuple[nn.Modu
     if name in DIGIT_NETWORKS:
         network = papers_network() if name == "digits" else small_network()
         if isinstance(pretrained, Path):
-            network.load_state_dict(_read_weights(pretrained))
+            network.load_state_dict(timm.models.load_state_dict(str(pretrained), weights_only=True))
         return network, (0.5,) * 3, (0.5,) * 3
     if name == "alexnet":
-        from torchvision.models import alexnet
-
         network = alexnet(weights="IMAGENET1K_V1" if pretrained is True else None)
         if isinstance(pretrained, Path):
-            network.load_state_dict(_read_weights(pretrained))
+            network.load_state_dict(timm.models.load_state_dict(str(pretrained), weights_only=True))
         del network.classifier[-1]
         return network, IMAGENET_MEAN, IMAGENET_STD
-
-    import timm
 
     name = TIMM_NAMES.get(name, name)
     options: dict = {"num_classes": 0}
@@ -77,8 +79,6 @@ def _build(name: str, image_size: int, pretrained: bool | Path) -> tuple[nn.Modu
 
 
 def check_timm_name(name: str) -> None:
-    import timm
-
     if name not in TIMM_NAMES and not (timm.is_model(name) if "." not in name else name in timm.list_pretrained()):
         known = [*DIGIT_NETWORKS, "alexnet", *TIMM_NAMES]
         hint = suggest(name, [*known, *timm.list_models(), *timm.list_pretrained()])
@@ -86,10 +86,19 @@ def check_timm_name(name: str) -> None:
         raise UserError(f"model.backbone: there is no backbone '{name}'. {remedy}")
 
 
-def _read_weights(path: Path) -> dict[str, torch.Tensor]:
-    from timm.models import load_state_dict
+def has_attention(name: str) -> bool:
+    """Seen from the operators that it calls, on the meta device."""
+    check_timm_name(name)
+    network, called = timm.create_model(name, num_classes=0).to("meta").eval(), set()
 
-    return load_state_dict(str(path), weights_only=True)
+    class Calls(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+            called.add(function)
+            return function(*args, **(kwargs or {}))
+
+    with Calls():
+        network(torch.zeros(1, *timm.data.resolve_model_data_config(network)["input_size"], device="meta"))
+    return not called.isdisjoint({F.scaled_dot_product_attention, F.softmax, Tensor.softmax, torch.softmax})
 
 
 def _feature_count(name: str, network: nn.Module, image_size: int) -> int:
@@ -100,3 +109,34 @@ def _feature_count(name: str, network: nn.Module, image_size: int) -> int:
         raise UserError(f"{name} does not take images of {image_size} px ({error}). Change data.image_size.") from None
     network.train()
     return features.shape[1]
+
+
+def fetch_weights(name: str, folder: Path) -> Path:
+    """These are the weights that `model.pretrained=true` would download."""
+    repository = None if name == "alexnet" else _repository(name)
+    try:
+        source = Path(hf_hub_download(repository, "model.safetensors")) if repository else _fetch_alexnet()
+    except Exception as error:  # Downloads raise many types.
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"The weights of {name} could not be fetched ({reason}). Check the network.") from None
+    path, content = folder / f"{name}{source.suffix}", source.read_bytes()
+    if path.exists() and path.read_bytes() != content:
+        raise UserError(f"{path} exists and holds other weights. Move it away, or give another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    write_whole(path, content)
+    return path
+
+
+def _repository(name: str) -> str:
+    if name not in DIGIT_NETWORKS:
+        check_timm_name(name)
+        published = timm.models.get_pretrained_cfg(TIMM_NAMES.get(name, name))
+        if published and published.hf_hub_id:
+            return published.hf_hub_id
+    raise UserError(f"'{name}' has no published weights. Train it with model.pretrained=false.")
+
+
+def _fetch_alexnet() -> Path:
+    weights = AlexNet_Weights.IMAGENET1K_V1
+    weights.get_state_dict(check_hash=True)
+    return Path(torch.hub.get_dir(), "checkpoints", Path(weights.url).name)

@@ -14,4 +14,9 @@ TIMM_NAMES = {
 
 
 def is_transformer(name: str) -> bool:
-    return any(family in name for family in ("vit", "dino", "deit", "beit", "swin", "eva"))
+    """Whether it has attention. Only a name that is not one of ours costs an import of timm."""
+    if name in (*DIGIT_NETWORKS, "alexnet", *TIMM_NAMES):
+        return name in ("dinov2_small", "dinov2_base")
+    from ltc_scale.backbones.build import has_attention
+
+    return has_attention(name)

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-LARGEST_OUTPUT_SIDE = 5
+OUTPUT_SIDES = (3, 4, 5)
+"""On larger maps nothing is gained, and on 2 × 2 oneDNN gets the weights' gradient wrong."""
 
 
 class SmallMapConv(nn.Conv2d):
@@ -12,7 +13,9 @@ class SmallMapConv(nn.Conv2d):
     as the row of a three-dimensional convolution, the same sums take half the time."""
 
     def forward(self, maps: Tensor) -> Tensor:
-        is_small = maps.shape[-1] <= LARGEST_OUTPUT_SIDE * self.stride[-1]
+        is_small = all(
+            -(-side // stride) in OUTPUT_SIDES for side, stride in zip(maps.shape[2:], self.stride, strict=True)
+        )
         if not (is_small and torch.is_autocast_enabled("cpu") and maps.dtype == torch.bfloat16):
             return super().forward(maps)
         rows = maps.permute(1, 2, 3, 0)[None].contiguous(memory_format=torch.channels_last_3d)

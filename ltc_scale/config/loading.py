@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,9 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from ltc_scale.config.schema import Config
+from ltc_scale.config.schema import MAY_CHANGE, Config
 from ltc_scale.errors import UserError, suggest
+from ltc_scale.text import safe_name
 
 PRESETS = Path(__file__).parents[1] / "presets"
 MAX_BYTES = 2**20
@@ -87,6 +87,11 @@ def flat_values(config: Config) -> dict[str, Any]:
     return {f"{section}.{key}": value for section, settings in sections.items() for key, value in settings.items()}
 
 
+def recipe_values(config: Config) -> dict[str, Any]:
+    """The settings that may not change on resume."""
+    return {key: value for key, value in flat_values(config).items() if MAY_CHANGE not in KEYS[key].metadata}
+
+
 def _flattened(content: Any, source: str | Path) -> dict[str, Any]:
     example = '{"train": {"steps": 100}}'
     if not isinstance(content, dict):
@@ -133,16 +138,10 @@ def _wrong_value(key: str, value: Any, error: ValidationError) -> UserError:
     return UserError(f"{key} cannot be {json.dumps(value, ensure_ascii=False)[:80]}. It must be {' or '.join(wanted)}.")
 
 
-def folder_name(domain: str) -> str:
-    return re.sub(r"[^\w-]", "_", domain)
-
-
 def _config_name(source: str | Path) -> str:
     """The paper's presets share their files' names with ours."""
     return ("paper-" if Path(source).parent.name == "paper" else "") + Path(source).stem
 
 
 def _default_run_dir(config: Config, group: str) -> Path:
-    method = config.method.name + ("-no_graph" if config.method.name == "ltc" and not config.method.graph else "")
-    target = folder_name(str(config.data.target))
-    return Path("runs", group, f"{target}-{method}-seed{config.run.seed}")
+    return Path("runs", group, f"{safe_name(str(config.data.target))}-{config.method.variant}-seed{config.run.seed}")

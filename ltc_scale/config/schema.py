@@ -1,28 +1,36 @@
 """Every configuration key, with its type, its default and its meaning."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Never
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from typing_extensions import TypeVar
 
-from ltc_scale.method.settings import MethodSettings, Share
-from ltc_scale.section import Section
+from ltc_scale.method.settings import AnyMethodSettings, Section, Share, default_settings
 
-Auto = Literal["auto"]
+Auto = TypeVar("Auto", bound=Literal["auto"], default=Literal["auto"])
+"""Part of the recipe, and left to `resolve`, whose result has no such value in its type."""
+AUTO: Any = "auto"
+ByMachine = Literal["auto"]
+"""Decided anew by each start, from the machine that it meets."""
+MAY_CHANGE = "may change on resume"
+Value = TypeVar("Value")
+MayChange = Annotated[Value, MAY_CHANGE]
+"""A setting that does not make the run a different one."""
 
 
-class DataSettings(Section):
-    shards: Path | None = None
+class DataSettings(Section, Generic[Auto]):
+    shards: MayChange[Path | None] = None
     """The folder that `ltc-scale shard` wrote."""
-    stage: Path | None = None
+    stage: MayChange[Path | None] = None
     """A folder on each node's own disk, to which the shards are copied before training if they fit."""
     target: str | None = None
     """The domain to adapt to. Its labels, if it has any, serve scoring only."""
     sources: list[str] | None = None
     """The domains to learn from, as `a,b`. By default, every other domain that has labels."""
-    image_size: Auto | Annotated[int, Field(ge=16, le=1024)] = "auto"
+    image_size: Auto | Annotated[int, Field(ge=16, le=1024)] = AUTO
     """The side of the network's input. `auto` is 32 for the digit networks, else 224 on a GPU and 112 on a CPU."""
-    mirror: Auto | bool = "auto"
+    mirror: Auto | bool = AUTO
     """Whether augmentation flips images. `auto` does, except with the digit networks. Turn it off for text."""
     # From this floor up, a crop is over half of each side, and so holds a pixel of even the thinnest image.
     smallest_crop: Annotated[float, Field(ge=0.35, le=1)] = 0.6
@@ -31,35 +39,35 @@ class DataSettings(Section):
     """The share of source images that get the strong augmentation."""
     holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.05
     """The share of a source with no test split that is kept back to score it, up to 1,000 images."""
-    threads: Auto | Annotated[int, Field(ge=1, le=256)] = "auto"
+    threads: MayChange[ByMachine | Annotated[int, Field(ge=1, le=256)]] = "auto"
     """DALI's threads on each rank. `auto` is the rank's share of the cores, up to 16."""
 
 
-class ModelSettings(Section):
+class ModelSettings(Section, Generic[Auto]):
     backbone: str = "auto"
     """`digits`, `digits_small`, `alexnet`, `resnet18`, `resnet50`, `resnet101`, `dinov2_small`, `dinov2_base`, or any
     name of timm's. `auto` is `resnet50` on a GPU and `resnet18` on a CPU."""
-    pretrained: Annotated[Auto | bool | Path, Field(union_mode="left_to_right")] = "auto"
+    pretrained: Annotated[Auto | bool | Path, Field(union_mode="left_to_right")] = AUTO
     """`true`, `false` or a weights file. `auto` is `true`, except for the digit networks."""
     batch_norm: Literal["per_domain", "pooled", "frozen"] = "per_domain"
     """Whose statistics BatchNorm uses. `source_only` has no target images, and so pools those of the sources."""
 
 
-class TrainSettings(Section):
+class TrainSettings(Section, Generic[Auto]):
     batch_per_domain: Annotated[int, Field(ge=2, le=8192)] = 16
     """Images of each domain, on each rank, in a step."""
-    epochs: Auto | PositiveFloat = "auto"
+    epochs: Auto | PositiveFloat = AUTO
     """Passes over the largest domain. `auto` is 20 on a GPU and 5 on a CPU."""
     steps: PositiveInt | None = None
     """The length in steps. When given, it wins over `epochs`."""
     min_steps: PositiveInt = 300
     """A run whose length is in epochs takes at least this many steps, however large its batch."""
-    max_steps: Auto | PositiveInt | None = "auto"
+    max_steps: Auto | PositiveInt | None = AUTO
     """And at most this many. `auto` is no limit if `epochs` is given, else 50,000 on a GPU and 2,000 on a CPU."""
-    learning_rate: Auto | PositiveFloat = "auto"
+    learning_rate: Auto | PositiveFloat = AUTO
     """The backbone's peak rate at `reference_batch`. `auto` is 2e-3 from a random start, 1e-4 for a pretrained
     convolutional network and 1e-5 for a pretrained transformer."""
-    head_rate_factor: Auto | PositiveFloat = "auto"
+    head_rate_factor: Auto | PositiveFloat = AUTO
     """The head's rate over the backbone's. `auto` brings the head to 1e-3 on a pretrained backbone, else it is 1."""
     reference_batch: PositiveInt = 16
     """The images of each domain, over all ranks, that the rate is for. The rate grows with the batch's square root."""
@@ -75,61 +83,67 @@ class TrainSettings(Section):
     """The largest gradient norm; 0 for no clipping."""
     average: Share = 0.05
     """The weight average's horizon, as a share of the run; 0 keeps the last weights."""
-    precision: Auto | Literal["bf16", "fp16", "float32"] = "auto"
+    precision: MayChange[ByMachine | Literal["bf16", "fp16", "float32"]] = "auto"
     """Of the backbone in training. `auto` is bf16 wherever the GPU or CPU computes in it natively, and fp16 with loss
     scaling on other GPUs."""
-    compile: Auto | bool = "auto"
+    compile: MayChange[ByMachine | bool] = "auto"
     """Compile the backbone and the method. `auto` does on a GPU, if that passes a rehearsal."""
-    capture: Auto | bool = "auto"
+    capture: MayChange[ByMachine | bool] = "auto"
     """On a GPU, replay the step as CUDA graphs. `auto` does, if that passes a rehearsal."""
-    rehearsal_timeout: PositiveFloat = 900
+    rehearsal_timeout: MayChange[PositiveFloat] = 900
     """Seconds after which a rehearsal counts as failed."""
-    checkpoint_every: PositiveInt | None = None
+    checkpoint_every: MayChange[PositiveInt | None] = None
     """Steps between checkpoints. By default they go by `checkpoint_minutes`."""
-    checkpoint_minutes: PositiveFloat = 5
+    checkpoint_minutes: MayChange[PositiveFloat] = 5
     """Minutes between checkpoints, unless `checkpoint_every` is given."""
-    keep_checkpoints: Annotated[int, Field(ge=2)] = 3
+    keep_checkpoints: MayChange[Annotated[int, Field(ge=2)]] = 3
     """How many of the newest checkpoints are kept."""
-    log_every: PositiveInt = 10
+    log_every: MayChange[PositiveInt] = 10
     """Steps between lines of `metrics.jsonl`."""
-    evaluations: PositiveInt = 5
+    evaluations: MayChange[PositiveInt] = 5
     """How often the model is scored, evenly over the run. The last time is on all images."""
-    evaluation_images: PositiveInt = 500
+    evaluation_images: MayChange[PositiveInt] = 500
     """Images of each domain in an evaluation before the last."""
-    compare_every: PositiveInt = 200
+    compare_every: MayChange[PositiveInt] = 200
     """Steps between checks that all ranks hold the same graph."""
-    max_skipped: PositiveInt = 20
+    max_skipped: MayChange[PositiveInt] = 20
     """So many non-finite steps in a row stop the run."""
-    stop_on_collapse: bool = True
+    stop_on_collapse: MayChange[bool] = True
     """Stop when target predictions stay on very few classes. Turn it off if the target truly has very few."""
-    timeout: Annotated[float, Field(ge=2)] = 300
+    timeout: MayChange[Annotated[float, Field(ge=2)]] = 300
     """Seconds without progress after which a rank counts as hung, and the job ends."""
-    startup_timeout: Annotated[float, Field(ge=2)] = 3600
+    startup_timeout: MayChange[Annotated[float, Field(ge=2)]] = 3600
     """The same, while ranks meet, weights download and the first steps compile."""
 
 
 class RunSettings(Section):
-    dir: Path | None = None
+    dir: MayChange[Path | None] = None
     """The run's folder; the same command again resumes it. By default `runs/CONFIG/TARGET-METHOD-seedSEED`."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Of the first weights, the order of images and their augmentation."""
 
 
 class MonitoringSettings(Section):
-    port: Annotated[int, Field(ge=0, le=65535)] | None = 9400
+    port: MayChange[Annotated[int, Field(ge=0, le=65535)] | None] = 9400
     """The first metrics port of a node: if it is busy, the next free one is taken. `null` serves no metrics."""
-    host: str = "127.0.0.1"
+    host: MayChange[str] = "127.0.0.1"
     """The interface that the metrics endpoint listens on."""
-    discovery: Path | None = Path("runs/targets")
+    discovery: MayChange[Path | None] = Path("runs/targets")
     """The folder where a running job leaves its address for Prometheus; `null` for none."""
-    linger: NonNegativeInt = 30
+    linger: MayChange[NonNegativeInt] = 30
     """At most so many seconds are spent, at the end, waiting for a Prometheus that has been scraping to come again."""
 
 
-class Config(Section):
-    data: DataSettings = DataSettings()
-    model: ModelSettings = ModelSettings()
-    method: MethodSettings = MethodSettings()
-    train: TrainSettings = TrainSettings()
+class Config(Section, Generic[Auto]):
+    data: DataSettings[Auto] = DataSettings()
+    model: ModelSettings[Auto] = ModelSettings()
+    method: AnyMethodSettings = default_settings()
+    train: TrainSettings[Auto] = TrainSettings()
     run: RunSettings = RunSettings()
     monitoring: MonitoringSettings = MonitoringSettings()
+
+
+if TYPE_CHECKING:
+    Resolved = Config[Never]
+else:
+    Resolved = Config

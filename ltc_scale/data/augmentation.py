@@ -36,16 +36,22 @@ class Views(NamedTuple):
     erase_shape: np.ndarray
 
 
+class Augmentation(NamedTuple):
+    mirror: bool
+    smallest_crop: float
+    strong_share: float
+    """Of the views that are mixed."""
+
+
 def draws(seed: int, domain: int, position: int, count: int) -> np.ndarray:
     bits = np.random.Philox(key=[seed, domain], counter=position * DRAWS // 4)
     return np.random.Generator(bits).random((count, DRAWS))
 
 
-def augmented_views(
-    uniform: np.ndarray, strong_share: np.ndarray, side: int, mirror: bool, smallest_crop: float
-) -> Views:
-    """Every view is cropped and perhaps mirrored. One that is strong, by chance `strong_share`, gets the rest too."""
-    strong = uniform[:, 0] < strong_share
+def augmented_views(uniform: np.ndarray, strong_chance: np.ndarray, side: int, settings: Augmentation) -> Views:
+    """Every view is cropped and perhaps mirrored. One that is strong gets the rest too."""
+    mirror, smallest_crop, _ = settings
+    strong = uniform[:, 0] < strong_chance
     area = smallest_crop + (1 - smallest_crop) * uniform[:, 1:2]
     stretch = np.maximum(area, 3 / 4) ** ((2 * uniform[:, 2:3] - 1) * [1, -1])
     crop_shape = np.minimum(np.sqrt(area * stretch), 1)

@@ -1,4 +1,4 @@
-"""The DALI pipeline, from orders to batches on the device. It is the same on a CPU and on a GPU."""
+"""The DALI pipeline, from encoded images to batches on the device. It is the same on a CPU and on a GPU."""
 
 import io
 from collections import deque
@@ -15,18 +15,23 @@ from nvidia.dali.pipeline import do_not_convert
 from PIL import Image
 
 from ltc_scale.data.augmentation import Views
-from ltc_scale.data.orders import Order
+from ltc_scale.data.reader import ImageSet
 
 READ_AHEAD = 4
+MAX_THREADS = 16
 LINEAR = types.DALIInterpType.INTERP_LINEAR
 
 Key = TypeVar("Key")
 
 
-class Batch(NamedTuple):
-    images: torch.Tensor
-    """[views, 3, side, side], normalised, channels last."""
-    labels: torch.Tensor
+class Encoded(NamedTuple):
+    """A batch before it is decoded."""
+
+    images: list[bytes]
+    labels: np.ndarray
+    image_of_view: np.ndarray | None = None
+    """An image is decoded once, however many views show it. They share the crop of its first view."""
+    views: Views | None = None
 
 
 @dataclass(frozen=True)
@@ -37,16 +42,25 @@ class Loader:
     device: torch.device
     threads: int
 
+    def whole(self, images: ImageSet, size: int) -> Iterator[torch.Tensor]:
+        """Images as they are, for scoring, `size` at a time."""
+        parts = np.split(np.arange(len(images)), range(size, len(images), size))
+        batches = self.batches(lambda rows: Encoded(images.read(rows), images.labels[rows]), parts, size, augment=False)
+        return (pixels for pixels, _ in batches) if len(images) else iter(())
+
     def batches(
-        self, order_at: Callable[[Key], Order], keys: Iterable[Key], most_views: int, *, augment: bool
-    ) -> Iterator[Batch]:
-        """A batch for each key, in order. Reading runs ahead of the consumer, and on a GPU decoding does too."""
+        self, read: Callable[[Key], Encoded], keys: Iterable[Key], most_views: int, *, augment: bool
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """For each key, in order: normalised channels-last images [views, 3, side, side], and labels.
+
+        Reading runs ahead of the consumer, and on a GPU decoding does too.
+        """
         labels: deque[np.ndarray] = deque()
 
         def feed() -> Iterator[tuple]:
-            for order in _read_ahead(order_at, keys):
-                labels.append(order.labels)
-                yield _inputs(order)
+            for encoded in _read_ahead(read, keys):
+                labels.append(encoded.labels)
+                yield _inputs(encoded)
 
         pipeline = self._pipeline(feed(), most_views, augment)
         while True:
@@ -58,7 +72,7 @@ class Loader:
             on_host = torch.tensor(labels.popleft().tolist(), dtype=torch.long, pin_memory=self.device.type == "cuda")
             # The dynamic executor hands its memory over, so this is no copy.
             tensor = torch.from_dlpack(images.as_tensor()).permute(0, 3, 1, 2)
-            yield Batch(tensor, on_host.to(self.device, non_blocking=True))
+            yield tensor, on_host.to(self.device, non_blocking=True)
 
     def _pipeline(self, source: Iterator[tuple], most_views: int, augment: bool) -> Pipeline:
         return (_augmenting if augment else _plain)(
@@ -111,13 +125,13 @@ def _normalised(loader: Loader, images: Any, mirror: Any) -> Any:
     return fn.crop_mirror_normalize(images, mirror=mirror, mean=mean, std=std, output_layout="HWC")
 
 
-def _inputs(order: Order) -> tuple:
-    images = [np.frombuffer(image, np.uint8) for image in order.images]
-    if order.views is None or order.image_of_view is None:
+def _inputs(encoded: Encoded) -> tuple:
+    images = [np.frombuffer(image, np.uint8) for image in encoded.images]
+    if encoded.views is None or encoded.image_of_view is None:
         return (images,)
     # DALI wants as many inputs as outputs, so a second view's place holds a tiny image until the first is copied.
-    images += [np.frombuffer(_placeholder(), np.uint8)] * (len(order.image_of_view) - len(images))
-    return (images, order.image_of_view, *order.views)
+    images += [np.frombuffer(_placeholder(), np.uint8)] * (len(encoded.image_of_view) - len(images))
+    return (images, encoded.image_of_view, *encoded.views)
 
 
 @cache
@@ -127,11 +141,11 @@ def _placeholder() -> bytes:
     return buffer.getvalue()
 
 
-def _read_ahead(order_at: Callable[[Key], Order], keys: Iterable[Key]) -> Iterator[Order]:
+def _read_ahead(read: Callable[[Key], Encoded], keys: Iterable[Key]) -> Iterator[Encoded]:
     with ThreadPoolExecutor(2, "read") as readers:
-        waiting: deque[Future[Order]] = deque()
+        waiting: deque[Future[Encoded]] = deque()
         for key in keys:
-            waiting.append(readers.submit(order_at, key))
+            waiting.append(readers.submit(read, key))
             if len(waiting) > READ_AHEAD:
                 yield waiting.popleft().result()
         while waiting:

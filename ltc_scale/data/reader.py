@@ -1,4 +1,4 @@
-"""Random access to the encoded images of a split, each checked as it is read."""
+"""Random access to a split's encoded images, each checked as it is read, and which of them train or score."""
 
 import hashlib
 import io
@@ -6,11 +6,15 @@ import os
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ltc_scale.data.manifest import UNLABELLED, Manifest
-from ltc_scale.data.task import damaged
+from ltc_scale.data.task import Task, damaged
+from ltc_scale.errors import UserError
+
+MAX_HELD_OUT = 1000
 
 
 @dataclass(frozen=True)
@@ -66,3 +70,33 @@ def open_split(folder: Path, manifest: Manifest, domain: str, split: str) -> Ima
 def scoring_split(manifest: Manifest, domain: str) -> str:
     """Without a test split, the convention is to adapt on the whole target and to score on it."""
     return "test" if "test" in manifest.splits[domain] else "train"
+
+
+class Roles(NamedTuple):
+    """By domain, in the task's order."""
+
+    training: list[ImageSet]
+    scoring: list[ImageSet]
+
+
+def assign_roles(task: Task, holdout: float, *, reveal_target: bool = False) -> Roles:
+    """The target's training images lose their labels here, so nothing downstream can read them."""
+    roles = Roles([], [])
+    for domain in task.domains:
+        train = open_split(task.folder, task.manifest, domain, "train")
+        split = scoring_split(task.manifest, domain)
+        scoring = open_split(task.folder, task.manifest, domain, split) if split == "test" else train
+        if domain == task.target:
+            train = train.labelled() if reveal_target else train.without_labels()
+        elif split == "test":
+            train, scoring = train.labelled(), scoring.labelled()
+        else:
+            # Shards are shuffled, so their tail is a fair sample.
+            train = train.labelled()
+            kept = len(train) - min(MAX_HELD_OUT, int(holdout * len(train)))
+            train, scoring = train.select(slice(kept)), train.select(slice(kept, None))
+        if not len(train):
+            raise UserError(f"'{domain}' has no images that this method can train on. Choose another method or domain.")
+        roles.training.append(train)
+        roles.scoring.append(scoring)
+    return roles

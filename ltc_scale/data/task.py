@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ltc_scale.data.manifest import Manifest
-from ltc_scale.data.sharding.defaults import recipe_files
+from ltc_scale.data.sharding import recipe_files
 from ltc_scale.errors import UserError, suggest
 from ltc_scale.storage import DamagedError
 
@@ -27,9 +27,8 @@ class Task:
 
 
 def open_task(folder: Path | None, target: str | None, sources: list[str] | None) -> Task:
-    if folder is None:
-        raise UserError("No data is given. Add data.shards=DIR, a folder that `ltc-scale shard` wrote, or a --config.")
     manifest = open_manifest(folder)
+    assert folder is not None
     if len(manifest.domains) < 2:
         raise UserError(
             f"{folder} holds only the domain '{manifest.domains[0]}', and adaptation needs a source and a target. "
@@ -56,7 +55,9 @@ def open_task(folder: Path | None, target: str | None, sources: list[str] | None
     return task
 
 
-def open_manifest(folder: Path) -> Manifest:
+def open_manifest(folder: Path | None) -> Manifest:
+    if folder is None:
+        raise UserError("No data is given. Add data.shards=DIR, a folder that `ltc-scale shard` wrote, or a --config.")
     if (folder / Manifest.FILE).exists():
         return Manifest.load(folder)
     is_recipe = folder.name in recipe_files()

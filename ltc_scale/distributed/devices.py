@@ -4,13 +4,12 @@ import ctypes
 import os
 import re
 import socket
-import sys
 import warnings
 from typing import NamedTuple
 
 import torch
 
-from ltc_scale.errors import UserError
+from ltc_scale.errors import UserError, note
 
 CUDA_12_REMEDY = "install the CUDA 12 builds of torch and DALI, as docs/installing.md shows"
 
@@ -63,7 +62,7 @@ def device_for_inference(wanted: str | torch.device | None) -> torch.device:
         choices = ", ".join(["cpu", *names])
         raise UserError(f"There is no device '{wanted}' to use here. Choose from: {choices}. {problem}".strip())
     if problem:
-        print(f"Warning: using the CPU, since {problem}", file=sys.stderr)
+        note(f"Warning: using the CPU, since {problem}")
     return torch.device("cpu")
 
 
@@ -78,6 +77,10 @@ def devices_for_training(seen: list[Gpus]) -> list[torch.device]:
             raise UserError(_why_no_gpu(rank, seen))
         taken[rank] = free[0]
     return [torch.device("cuda", gpus.usable[taken[rank]]) for rank, gpus in enumerate(seen)]
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 
 
 def cuda_versions() -> str:

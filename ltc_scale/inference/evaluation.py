@@ -1,23 +1,23 @@
 """Scoring a model on a domain of a shard folder, which need not be the one that it was trained on."""
 
-import sys
-from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from ltc_scale.data.manifest import Manifest
+from ltc_scale.data.pipeline import MAX_THREADS, Loader
 from ltc_scale.data.reader import ImageSet, open_split, scoring_split
-from ltc_scale.data.sharding.catalogue import name_key, some
 from ltc_scale.data.task import check_sizes
-from ltc_scale.errors import UserError, suggest
-from ltc_scale.inference.confusion import Confusion
-from ltc_scale.inference.folder import ModelCard
+from ltc_scale.errors import UserError, note, suggest
 from ltc_scale.inference.model import Model, load_model
-from ltc_scale.inference.stored_images import stored_features
+from ltc_scale.inference.scoring import Confusion, tally
+from ltc_scale.runs.model import ModelCard
+from ltc_scale.text import name_key, some
 
 
 class Evaluation(NamedTuple):
@@ -41,21 +41,26 @@ def evaluate(
     if not len(images):
         raise UserError(f"'{domain}' has no labels to score on. Give another --domain, or use `ltc-scale predict`.")
     if domain not in known:
-        _note(f"The model has not met '{domain}', and uses the BatchNorm statistics of its target, '{known[-1]}'.")
+        note(f"The model has not met '{domain}', and uses the BatchNorm statistics of its target, '{known[-1]}'.")
     elif domain != known[-1] and split == "train":
-        _note(f"The model learnt from the labels of '{domain}': training's figure is of held-out images alone.")
+        note(f"The model learnt from the labels of '{domain}': training's figure is of held-out images alone.")
     model = load_model(folder, device=device, domain=domain if domain in known else None)
     return Evaluation(domain, split, confusion_on(model, images, manifest.classes))
 
 
 def confusion_on(model: Model, images: ImageSet, stored_classes: list[str]) -> Confusion:
     classes, labels = _matched(model.classes, stored_classes, images.labels)
-    predicted = []
     with tqdm(total=len(images), unit=" images", leave=False, disable=None) as bar:
-        for features in stored_features(model, images):
-            predicted.append(model.classifier.classify(features).argmax(1))
-            bar.update(len(features))
-    return Confusion(classes, Counter(zip(labels, torch.cat(predicted).tolist(), strict=True)))
+        return Confusion(
+            classes, tally(model.classifier.predictor, stored_features(model, images), labels, bar.update).pairs
+        )
+
+
+def stored_features(model: Model, images: ImageSet) -> Iterator[Tensor]:
+    """A batch [B, d] at a time, in the images' order, through the pipeline that training scores with."""
+    # The classifier normalises, so the pipeline only scales to the range from 0 to 1.
+    loader = Loader(model.image_size, (0.0,) * 3, (1.0,) * 3, model.device, min(torch.get_num_threads(), MAX_THREADS))
+    return map(model.classifier.features, loader.whole(images, model.batch_size))
 
 
 def _matched(known: list[str], stored: list[str], labels: np.ndarray) -> tuple[list[str], list[int]]:
@@ -68,10 +73,6 @@ def _matched(known: list[str], stored: list[str], labels: np.ndarray) -> tuple[l
             f"The model knows none of these classes: {some(others)}. Give shards of its own: {some(known)}."
         )
     if others:
-        _note(f"The model does not know these classes, so their images count as wrong: {some(others)}.")
+        note(f"The model does not know these classes, so their images count as wrong: {some(others)}.")
     position |= {name_key(name): number for number, name in enumerate(others, len(known))}
     return [*known, *others], np.array([position.get(name_key(name), -1) for name in stored])[labels].tolist()
-
-
-def _note(text: str) -> None:
-    print(text, file=sys.stderr)

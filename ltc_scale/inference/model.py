@@ -1,8 +1,8 @@
 """The Python interface: load a model in one call, and classify images with it."""
 
 import os
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,27 +10,54 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from torch import Tensor
+from timm.models.resnet import BasicBlock, Bottleneck, ResNet
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights, fuse_linear_bn_weights
 
-from ltc_scale.backbones.domain_norm import use_domain
-from ltc_scale.data.images import clean_image
+from ltc_scale.backbones.domain_norm import DomainBatchNorm, use_domain
 from ltc_scale.distributed.devices import device_for_inference
 from ltc_scale.errors import UserError, suggest
-from ltc_scale.inference.classifier import Classifier
-from ltc_scale.inference.folder import ModelCard, read_model
-from ltc_scale.inference.location import find_model
-from ltc_scale.inference.squares import square, square_of_file
+from ltc_scale.images.cleaning import clean_image, square, square_of_file
+from ltc_scale.method.interface import Method
+from ltc_scale.runs.folder import find_model
+from ltc_scale.runs.model import ModelCard, read_model
 
 BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**24}
 """A CPU is fastest when a layer's output fits its cache, and a GPU when it has enough work for each kernel."""
 MAX_BATCH = 1024
 
 AnyImage = Image.Image | Tensor | str | Path
+FUSERS: dict[type, Callable] = {nn.Conv2d: fuse_conv_bn_weights, nn.Linear: fuse_linear_bn_weights}
 
 
 class Prediction(NamedTuple):
     label: str
     confidence: float
+
+
+class Classifier(nn.Module):
+    """Maps RGB pixels [B, 3, side, side], from 0 to 1, to probabilities [B, K]. It stays on its first device."""
+
+    def __init__(self, card: ModelCard, backbone: nn.Module, method: Method, device: torch.device) -> None:
+        super().__init__()
+        fold_batch_norm(backbone)
+        self.backbone = backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.method = method.to(device).eval()
+        self.mean, self.std = (torch.tensor(values, device=device).view(3, 1, 1) for values in (card.mean, card.std))
+        self.predictor = self.method.requires_grad_(False).predictor()
+        # As training scores: a CPU stays in float32.
+        self.bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self.eval().requires_grad_(False)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.classify(self.features(pixels))
+
+    def features(self, pixels: Tensor) -> Tensor:
+        with torch.autocast(pixels.device.type, torch.bfloat16, enabled=self.bf16):
+            return self.backbone((pixels - self.mean) / self.std).float()
+
+    def classify(self, features: Tensor) -> Tensor:
+        return self.predictor(features)[0].softmax(1)
 
 
 class Model:
@@ -91,12 +118,12 @@ def load_model(folder: str | Path, *, device: str | torch.device | None = None, 
     whose BatchNorm statistics are used: by default the target.
     """
     chosen = device_for_inference(device)
-    card, backbone, head = read_model(find_model(folder))
+    card, backbone, method = read_model(find_model(folder))
     if domain is not None:
         if domain not in card.domains:
             raise UserError(f"The model knows no domain '{domain}'. {suggest(domain, card.domains)}")
         use_domain(backbone, card.domains.index(domain))
-    return Model(card, Classifier(card, backbone, head, chosen), chosen)
+    return Model(card, Classifier(card, backbone, method, chosen), chosen)
 
 
 def _unit_range(image: Tensor) -> Tensor:
@@ -108,3 +135,21 @@ def _unit_range(image: Tensor) -> Tensor:
     if not image.is_floating_point() or not ((image - 0.5).abs() <= 0.75).all():
         raise UserError("A tensor must hold uint8, or floats from 0 to 1. Do not normalise it: the model does.")
     return image.float()
+
+
+def fold_batch_norm(network: nn.Module) -> None:
+    """With fixed statistics, those of the domain in use, BatchNorm is an affine map that the layer before can take."""
+    for parent in filter(_chains_its_layers, list(network.modules())):
+        for (_, layer), (name, norm) in pairwise(list(parent.named_children())):
+            if type(layer) in FUSERS and isinstance(norm, DomainBatchNorm) and norm.weight is not None:
+                mean, variance = norm.means[norm.domain], norm.variances[norm.domain]
+                fuse = FUSERS[type(layer)]
+                layer.weight, layer.bias = fuse(
+                    layer.weight, layer.bias, mean, variance, norm.eps, norm.weight, norm.bias
+                )
+                setattr(parent, name, norm.activation or nn.Identity())
+
+
+def _chains_its_layers(module: nn.Module) -> bool:
+    """Elsewhere, a norm that is listed after a convolution need not be the one reader of its output."""
+    return type(module) in (nn.Sequential, ResNet, BasicBlock, Bottleneck)

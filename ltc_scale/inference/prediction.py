@@ -10,13 +10,12 @@ from typing import BinaryIO
 import numpy as np
 from tqdm import tqdm
 
-from ltc_scale.csv_lines import csv_line, starts_formula
-from ltc_scale.data.sharding.catalogue import printable
-from ltc_scale.data.sharding.workers import Workers
-from ltc_scale.data.unreadable_share import describe_share, limit_share
-from ltc_scale.errors import UserError
+from ltc_scale.errors import UserError, note
+from ltc_scale.images.cleaning import square_of_file
+from ltc_scale.images.finding import describe_share, limit_share
+from ltc_scale.images.workers import Workers
 from ltc_scale.inference.model import Model
-from ltc_scale.inference.squares import square_of_file
+from ltc_scale.text import csv_line, printable, starts_formula
 
 
 def write_predictions(
@@ -39,7 +38,7 @@ def write_predictions(
         raise UserError("No file could be read. Mend those named above, or give others.")
     limit_share(len(files) - rows, len(files), max_unreadable, " they are named above.")
     if rows < len(files):
-        print(f"Left out as unreadable: {describe_share(len(files) - rows, len(files))}.", file=sys.stderr)
+        note(f"Left out as unreadable: {describe_share(len(files) - rows, len(files))}.")
     return rows
 
 

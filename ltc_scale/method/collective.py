@@ -28,8 +28,18 @@ def deferring_collectives(record: Callable[[Callable[[], object]], None]) -> Ite
         _deferred.pop()
 
 
+@contextmanager
+def other_ranks_may_be_lost() -> Iterator[None]:
+    """For collectives. Gloo reports a broken connection as a plain RuntimeError."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise error if isinstance(error, torch.OutOfMemoryError) else dist.DistNetworkError(str(error)) from None
+
+
 def run_collective(collective: Callable[[], object]) -> None:
     """`collective` must work in place and launch nothing else, so that it can be called again at each replay."""
+    collective = other_ranks_may_be_lost()(collective)
     _deferred[-1](collective) if _deferred else collective()
 
 

@@ -1,67 +1,63 @@
-"""The method's settings, apart from its code so that reading a configuration does not import torch."""
+"""What all methods' settings have, and methods by name. Reading a configuration must not import torch."""
 
-from typing import Annotated, Literal
+from importlib import import_module
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, SerializeAsAny
 
-from ltc_scale.section import Section
+if TYPE_CHECKING:
+    from ltc_scale.method.interface import Method
 
 Share = Annotated[float, Field(ge=0, lt=1)]
+BUILT_IN = {
+    "ltc": "ltc.method:LtC",
+    "source_only": "baselines.supervised:SourceOnly",
+    "dann": "baselines.dann:DANN",
+    "m3sda": "baselines.m3sda:M3SDA",
+    "oracle": "baselines.supervised:Oracle",
+}
 
 
-class MethodSettings(Section):
+class Section(BaseModel):
+    """An unknown key is an error, and the text under a field is its entry in the configuration reference."""
+
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class CommonSettings(Section):
     name: Literal["ltc", "source_only", "dann", "m3sda", "oracle"] = "ltc"
     """The method, or a baseline. `oracle` trains on the target's labels: it is a ceiling, not a result."""
-    graph: bool = True
-    """`false` removes the graph and its losses, for comparison."""
-    distance: Literal["cosine", "mean_square"] = "cosine"
-    """In the kernel: between centred features of unit length, or the mean squared difference of raw features."""
-    sigma: Literal["auto"] | PositiveFloat = "auto"
-    """The kernel's bandwidth. `auto` follows the distance from source images to their own class's prototypes."""
-    neighbours: Literal["auto", "all"] | PositiveInt = "auto"
-    """Edges that a node keeps, the nearest first. `auto` is the number of domains."""
-    normalise: bool = True
-    """Whether a prototype's row of the adjacency is divided by its sum."""
-    beta: Share = 0.7
-    """The decay of the prototypes' moving average."""
     hidden: Literal["features"] | PositiveInt = 256
-    """The width of the GCN's hidden layer. `features` is the backbone's."""
+    """The width of the head's hidden layer. `features` is the backbone's."""
     dropout: Share = 0.0
-    """Dropout on the GCN's hidden layer."""
-    relation_scale: Literal["relative", "paper"] = "relative"
-    """`relative` divides the global loss by K and the local loss by the features' mean squared length."""
-    global_weight: NonNegativeFloat = 1.0
-    """λ₁, the weight of the global relation loss."""
-    local_weight: NonNegativeFloat = 0.1
-    """λ₂, the weight of the local relation loss."""
-    prototype_weight: NonNegativeFloat = 0.1
-    """The weight of the prototypes' classification loss."""
-    edge_weight: NonNegativeFloat = 1.0
-    """The weight of the loss that draws an image's edges to its own class in every domain."""
-    vote: Annotated[float, Field(ge=0, le=1)] = 0.5
-    """The prototypes' share in a pseudo-label; the rest is the classifier's."""
-    entropy_weight: NonNegativeFloat = 0.0
-    """The weight of the entropy of target predictions."""
-    self_training_weight: NonNegativeFloat = 1.0
-    """The weight with which a weak view's pseudo-label teaches a strong view. At 0 there is no strong view."""
-    pseudo_labels: Literal["adaptive", "entropy"] = "adaptive"
-    """Which pseudo-labels count: those over a threshold that adapts, or those whose entropy is under 0.5."""
-    strictness: Share = 0.5
-    """The adaptive threshold is the target's mean confidence to the power of 1 − this. 0 suits a random start."""
-    alignment: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """How far pseudo-labels are pulled towards even class shares: 0 not at all, 1 fully."""
-    balance_sources: bool = True
-    """Whether the sources' class shares are kept out of the classifier, by adding their logarithm in its loss."""
+    """Dropout on the head's hidden layer."""
     ramp: Annotated[float, Field(ge=0, le=1)] = 0.4
     """The share of the run over which the losses on the target rise from 0 to their weight."""
 
     @property
-    def uses_graph(self) -> bool:
-        return self.name == "ltc" and self.graph
+    def variant(self) -> str:
+        """The name, with anything that makes this another method to a reader."""
+        return self.name
 
-    @property
-    def target_views(self) -> int:
-        """How often a step shows each of its target images."""
-        if self.name == "source_only":
-            return 0
-        return 2 if self.name == "ltc" and self.self_training_weight else 1
+
+def method_class(name: str) -> "type[Method]":
+    module, _, attribute = BUILT_IN[name].partition(":")
+    return getattr(import_module(f"ltc_scale.method.{module}"), attribute)
+
+
+def default_settings() -> CommonSettings:
+    from ltc_scale.method.ltc.settings import MethodSettings
+
+    return MethodSettings()
+
+
+def _of_named_method(values: Any) -> Any:
+    """Presets hold the default method's keys and serve the baselines too, so those pass over them."""
+    if not isinstance(values, dict):
+        return values
+    checked = type(default_settings()).model_validate(values, strict=True)
+    common = checked.model_dump(include=set(CommonSettings.model_fields))
+    return checked if checked.name == "ltc" else CommonSettings(**common)
+
+
+AnyMethodSettings = Annotated[SerializeAsAny[CommonSettings], BeforeValidator(_of_named_method)]

@@ -1,8 +1,7 @@
-"""From a sweep to its runs. Every one is checked before the first starts."""
+"""From a sweep to its runs and their folder. Every run is checked before the first starts."""
 
 import json
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,9 +14,11 @@ from ltc_scale.config.loading import load_config
 from ltc_scale.config.schema import Config
 from ltc_scale.data.task import open_manifest, open_task
 from ltc_scale.errors import UserError
-from ltc_scale.reporting.result import Result
+from ltc_scale.locking import FolderLock
+from ltc_scale.runs.folder import Result, RunCard, RunFolder
+from ltc_scale.storage import write_json
 from ltc_scale.sweep.definition import Row, Sweep
-from ltc_scale.training.run_folder import RunCard, refuse_other_run
+from ltc_scale.text import safe_name
 
 MAX_RUNS = 1000
 """Also the largest array that SLURM takes by default."""
@@ -52,7 +53,7 @@ class Run:
         return self.folder.with_name(f"{self.folder.name}.log")
 
     def result(self) -> Result | None:
-        return Result.load(self.folder) if (self.folder / Result.FILE).exists() else None
+        return RunFolder(self.folder).result()
 
 
 def plan_runs(sweep: Sweep, overrides: Sequence[str], out: Path) -> list[Run]:
@@ -99,20 +100,16 @@ def _check(config: Config, folder: Path) -> None:
     refusals = []
     # The run may have met either device, and `auto` depends on it.
     for gpu in (False, True):
-        card = RunCard(data_checksum=task.manifest.checksum(), config=resolve(config, gpu))
-        card.config.data.sources = task.sources
+        card = RunCard.of(resolve(config, gpu), task)
         try:
-            return refuse_other_run(folder, card)
+            return RunFolder(folder).refuse_other_run(card)
         except UserError as error:
             refusals.append(str(error).replace("run.dir", "--out"))
     raise UserError(min(refusals, key=len))
 
 
 def _labelled_domains(base: str | None, overrides: list[str]) -> list[str]:
-    shards = load_config(base, overrides).data.shards
-    if shards is None:
-        raise UserError("No data is given. Add data.shards=DIR, a folder that `ltc-scale shard` wrote, or a --config.")
-    manifest = open_manifest(shards)
+    manifest = open_manifest(load_config(base, overrides).data.shards)
     return [domain for domain in manifest.domains if any(split.labelled for split in manifest.splits[domain].values())]
 
 
@@ -127,4 +124,23 @@ def _text(value: Any) -> str:
 
 
 def _file_name(name: str) -> str:
-    return re.sub(r"[^\w.=+-]+", "_", name).encode()[:200].decode(errors="ignore").strip("._") or "_"
+    return safe_name(name, r"[^\w.=+-]+").strip("._") or "_"
+
+
+def adopt(out: Path) -> None:
+    """Mark the folder as a sweep's, unless it holds files of the user's that a table might replace."""
+    if out.is_dir() and any(out.iterdir()) and not (out / ".sweep").exists():
+        raise UserError(f"{out} holds files that are not a sweep's. Give a new folder as --out.")
+    out.mkdir(parents=True, exist_ok=True)
+    (out / ".sweep").touch()
+
+
+def locked(out: Path) -> FolderLock:
+    return FolderLock(out / ".lock", f"Another sweep is training in {out}. Wait for it to end, or give another --out.")
+
+
+def write_configs(runs: list[Run]) -> None:
+    """Whole, so that a run which waits in a queue is not changed by an edit to its base."""
+    for run in runs:
+        run.folder.parent.mkdir(exist_ok=True)
+        write_json(run.config_file, run.config.model_dump(mode="json"))

@@ -1,4 +1,4 @@
-"""The paper's kind of table: a line for each setting, a column for each target, mean ± deviation over seeds."""
+"""What a sweep ends with: the paper's kind of table, with mean ± deviation over seeds, and figure 3's curves."""
 
 import re
 import statistics
@@ -7,13 +7,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ltc_scale.csv_lines import Cell, csv_line
-from ltc_scale.reporting.result import Result
+from tabulate import tabulate
+
+from ltc_scale.config.loading import flat_values
+from ltc_scale.method.settings import method_class
+from ltc_scale.runs.folder import Result
 from ltc_scale.storage import write_whole
 from ltc_scale.sweep.plan import Run
+from ltc_scale.text import Cell, csv_line
 
 AVERAGE = None
 """The last column's key, which no target can have."""
+PANELS_ACROSS = 3
 
 
 class Entry(NamedTuple):
@@ -35,9 +40,10 @@ class Entry(NamedTuple):
 
 
 Table = dict[str, dict[str | None, Entry]]
+Curve = dict[float, Entry]
 
 
-def tabulate(runs: list[Run], measure: Callable[[Result], float | None]) -> Table:
+def table_of(runs: list[Run], measure: Callable[[Result], float | None]) -> Table:
     """A seed counts in the average only if it has a result on every target: else the easy ones would flatter it."""
     targets, seeds = dict.fromkeys(run.target for run in runs), dict.fromkeys(run.seed for run in runs)
     measured: dict[str, dict[tuple[str, int], float]] = defaultdict(dict)
@@ -59,7 +65,7 @@ def tabulate(runs: list[Run], measure: Callable[[Result], float | None]) -> Tabl
 
 
 def line_name(run: Run) -> str:
-    return run.setting.name + (" (uses target labels)" if run.config.method.name == "oracle" else "")
+    return run.setting.name + " (uses target labels)" * method_class(run.config.method.name).uses_target_labels
 
 
 def write_tables(title: str, runs: list[Run], accuracy: Table, out: Path) -> str:
@@ -68,7 +74,7 @@ def write_tables(title: str, runs: list[Run], accuracy: Table, out: Path) -> str
     markdown = (
         f"# {_escaped(title)}\n\nTarget accuracy at the last step, in percent: mean ± deviation over seeds {seeds}.\n\n"
         f"{_markdown(accuracy, 2)}\n\nThe label-free target score, from 0 to 1. Choose settings by this one.\n\n"
-        f"{_markdown(tabulate(runs, lambda result: result.target_score), 3)}\n"
+        f"{_markdown(table_of(runs, lambda result: result.target_score), 3)}\n"
     )
     write_whole(out / "table.md", markdown.encode())
     write_whole(out / "table.csv", b"".join(map(csv_line, _table_rows(accuracy))))
@@ -80,9 +86,7 @@ def _markdown(table: Table, digits: int) -> str:
     columns = next(iter(table.values()))
     rows = [["Setting", *("Avg" if target is AVERAGE else f"→ {_escaped(str(target))}" for target in columns)]]
     rows += [[_escaped(name), *(entry.text(digits) for entry in line.values())] for name, line in table.items()]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+    return tabulate(rows, "firstrow", "github", disable_numparse=True)
 
 
 def _escaped(text: str) -> str:
@@ -104,3 +108,44 @@ def _run_rows(runs: list[Run]) -> Iterator[list[Cell]]:
     for run in runs:
         result = run.result()
         yield [line_name(run), run.target, run.seed, *(getattr(result, key, None) for key in measures), str(run.folder)]
+
+
+def summarise(title: str, runs: list[Run], out: Path) -> None:
+    accuracy = table_of(runs, lambda result: result.target_accuracy)
+    print(f"\n{write_tables(title, runs, accuracy, out)}")
+    finished = sum(run.result() is not None for run in runs)
+    print(f"{finished} of {len(runs)} runs are finished. The table is in {out / 'table.md'} and table.csv.")
+    if curves := write_curves(runs, accuracy, out):
+        print(f"The curves are in {curves}.")
+
+
+def write_curves(runs: list[Run], accuracy: Table, out: Path) -> Path | None:
+    """With several targets, a curve is of their average."""
+    curves: dict[tuple[str, str], Curve] = defaultdict(dict)
+    for run in runs:
+        if len(run.setting.varied) == 1:
+            (key,) = run.setting.varied
+            line = accuracy[line_name(run)]
+            entry = line.get(AVERAGE, line[run.target])
+            # Read back from the configuration, as a value from the command line is text.
+            if type(value := flat_values(run.config)[key]) in (int, float) and entry.values:
+                curves[run.setting.row.name, key][value] = entry
+    if not curves:
+        return None
+    write_whole(out / "curves.svg", _drawn(curves))
+    return out / "curves.svg"
+
+
+def _drawn(curves: dict[tuple[str, str], Curve]) -> bytes:
+    from ltc_scale.report.drawing import new_figure, svg
+
+    across, down = min(len(curves), PANELS_ACROSS), -(-len(curves) // PANELS_ACROSS)
+    with new_figure(4.5 * across, 3.2 * down) as figure:
+        for number, ((name, key), curve) in enumerate(curves.items(), 1):
+            axes, values = figure.add_subplot(down, across, number), sorted(curve)
+            means, deviations = zip(*((curve[v].mean, curve[v].deviation or 0) for v in values), strict=True)
+            # Evenly spaced, as such values span decades and often include 0.
+            axes.errorbar(range(len(values)), means, deviations, marker="o", capsize=3)
+            axes.set_xticks(range(len(values)), [f"{value:g}" for value in values])
+            axes.set(title=name, xlabel=key, ylabel="target accuracy, %")
+        return svg(figure)

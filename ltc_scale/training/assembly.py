@@ -7,43 +7,43 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ltc_scale.backbones.build import build_backbone
-from ltc_scale.config.schema import Config
-from ltc_scale.data.orders import BalancedOrders
-from ltc_scale.data.pipeline import Batch, Loader
-from ltc_scale.data.roles import Roles, assign_roles
+from ltc_scale.backbones.build import Backbone, build_backbone
+from ltc_scale.config.schema import Resolved
+from ltc_scale.data.augmentation import Augmentation
+from ltc_scale.data.pipeline import MAX_THREADS, Loader
+from ltc_scale.data.reader import Roles, assign_roles
+from ltc_scale.data.source import ImageSource, Source
 from ltc_scale.data.task import Task
-from ltc_scale.inference.folder import ModelCard
-from ltc_scale.training.averaging import WeightAverage
+from ltc_scale.distributed.ranks import Ranks
+from ltc_scale.host import keep_freed_memory
+from ltc_scale.method.batch import Batch
+from ltc_scale.runs.checkpoints import Cursor
+from ltc_scale.runs.model import ModelCard
 from ltc_scale.training.engine import optimizer_tensors, start_engine
-from ltc_scale.training.host import keep_freed_memory
-from ltc_scale.training.learner import Learner, choose_precision
-from ltc_scale.training.plan import Cursor, Plan
-from ltc_scale.training.ranks import Ranks
+from ltc_scale.training.learner import Learner, WeightAverage, batch_layout, choose_precision
+from ltc_scale.training.plan import Plan
 from ltc_scale.training.rehearsal import Script, choose_path
 from ltc_scale.training.step import TrainingStep
-
-MAX_DALI_THREADS = 16
 
 
 @dataclass(frozen=True)
 class Job:
-    config: Config
+    config: Resolved
     task: Task
     ranks: Ranks
     roles: Roles
     plan: Plan
-    orders: BalancedOrders
-    loader: Loader
+    source: Source
+    backbone: Backbone
     learner: Learner
     average: WeightAverage
     step: TrainingStep
 
     def batches(self, cursor: Cursor) -> Iterator[Batch]:
         """This rank's batches, from the cursor to the end of the run."""
-        first, stride = cursor.position + self.ranks.rank * self.orders.per_domain, self.plan.global_batch
+        first, stride = cursor.position + self.ranks.rank * self.source.layout.size, self.plan.global_batch
         positions = range(first, first + self.plan.steps_left(cursor) * stride, stride)
-        return self.loader.batches(self.orders.at, positions, self.orders.view_count, augment=True)
+        return self.source.training(positions)
 
     def seed_step(self, step: int) -> None:
         """Dropout then depends on nothing but the seed, the step and the rank, so there is no random state to keep."""
@@ -64,43 +64,33 @@ class Job:
             classes=self.task.manifest.classes,
             domains=self.task.domains,
             backbone=self.config.model.backbone,
-            image_size=self.loader.side,
-            mean=self.loader.mean,
-            std=self.loader.std,
+            image_size=self.config.data.image_size,
+            mean=self.backbone.mean,
+            std=self.backbone.std,
             shorter_side=self.task.manifest.shorter_side,
             norm_shares=self.learner.norm_shares,
             method=self.config.method,
         )
 
 
-def assemble(config: Config, task: Task, ranks: Ranks, *, resuming: bool = False) -> Job:
-    """`config` has no `auto` left. Only the first rank reads pretrained weights: copy its tensors to the others."""
-    data, train, side = config.data, config.train, int(config.data.image_size)
+def assemble(config: Resolved, task: Task, ranks: Ranks, *, resuming: bool = False) -> Job:
+    """Only the first rank reads pretrained weights: copy its tensors to the others."""
+    data, train, side = config.data, config.train, config.data.image_size
     if not ranks.on_gpu:
         keep_freed_memory()
-    is_oracle = config.method.name == "oracle"
-    roles = ranks.together(lambda: assign_roles(task, data.holdout, reveal_target=is_oracle))
+    layout = batch_layout(config, len(task.domains))
+    roles = ranks.together(lambda: assign_roles(task, data.holdout, reveal_target=layout.target_labels))
     plan = Plan(train, train.batch_per_domain * ranks.world, max(map(len, roles.training)))
-    orders = BalancedOrders(
-        roles.training,
-        per_domain=train.batch_per_domain,
-        target_views=config.method.target_views,
-        target_labels=is_oracle,
-        strong_sources=data.strong_sources,
-        side=side,
-        mirror=bool(data.mirror),
-        seed=config.run.seed,
-        smallest_crop=data.smallest_crop,
-    )
 
     torch.manual_seed(config.run.seed)
     weights = config.model.pretrained if ranks.is_first and not resuming else False
-    assert weights != "auto"
     backbone = ranks.together(lambda: build_backbone(config.model.backbone, side, weights))
     # On a GPU, a site's OMP_NUM_THREADS=1 must not starve the decoder.
     cores = ranks.cores if ranks.on_gpu else min(ranks.cores, torch.get_num_threads())
-    threads = min(cores, MAX_DALI_THREADS) if data.threads == "auto" else data.threads
+    threads = min(cores, MAX_THREADS) if data.threads == "auto" else data.threads
     loader = Loader(side, backbone.mean, backbone.std, ranks.device, threads)
+    augmentation = Augmentation(data.mirror, data.smallest_crop, data.strong_sources)
+    source = ImageSource(roles.training, layout, loader, augmentation, config.run.seed)
 
     precision, classes, domains = (
         choose_precision(train.precision, ranks),
@@ -110,8 +100,8 @@ def assemble(config: Config, task: Task, ranks: Ranks, *, resuming: bool = False
     shape: dict = {"classes": classes, "domains": domains, "world": ranks.world}
     # Before the model takes its place on the device, so that the rehearsal has the room that the run will have.
     path = choose_path(Script(config=config, device=str(ranks.device), precision=precision, **shape), ranks)
-    learner = Learner(backbone, classes, domains, config, precision)
+    learner = Learner(backbone, classes, layout, config, precision)
     engine = start_engine(learner, train, plan.learning_rate, ranks.device)
     average = WeightAverage(learner, train.average * plan.steps)
     step = TrainingStep(engine, config, ranks, path)
-    return Job(config, task, ranks, roles, plan, orders, loader, learner, average, step)
+    return Job(config, task, ranks, roles, plan, source, backbone, learner, average, step)

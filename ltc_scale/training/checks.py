@@ -17,17 +17,16 @@ from nvidia import dali
 from ltc_scale.backbones.build import build_backbone
 from ltc_scale.config.automatic import resolve
 from ltc_scale.config.schema import Config
-from ltc_scale.data.roles import assign_roles
+from ltc_scale.data.reader import assign_roles
 from ltc_scale.data.task import Task
-from ltc_scale.distributed.devices import cuda_versions
+from ltc_scale.distributed.devices import cuda_versions, device_name
+from ltc_scale.distributed.ranks import Ranks
 from ltc_scale.errors import UserError
-from ltc_scale.memory import explain_lack_of_memory
+from ltc_scale.host import explain_lack_of_memory
+from ltc_scale.metrics.recorder import Notes
+from ltc_scale.runs.checkpoints import Cursor
+from ltc_scale.runs.folder import RunCard, RunFolder
 from ltc_scale.training.assembly import Job, assemble
-from ltc_scale.training.banner import device_name
-from ltc_scale.training.plan import Cursor
-from ltc_scale.training.ranks import Ranks
-from ltc_scale.training.run_folder import RunCard, refuse_other_run
-from ltc_scale.training.step import Notes
 
 SAMPLE_SECONDS = 2
 COLLECTIVE_ELEMENTS = 2**23
@@ -36,7 +35,6 @@ COLLECTIVE_ELEMENTS = 2**23
 class Checks:
     def __init__(self, config: Config, task: Task, ranks: Ranks) -> None:
         self.config, self.task, self.ranks = resolve(config, ranks.on_gpu), task, ranks
-        self.config.data.sources = task.sources
 
     def in_order(self) -> dict[str, Callable[[], str]]:
         checks = {
@@ -86,9 +84,8 @@ class Checks:
 
     def weights(self) -> str:
         model = self.config.model
-        assert model.pretrained != "auto"
         if self.ranks.is_first:
-            build_backbone(model.backbone, int(self.config.data.image_size), model.pretrained)
+            build_backbone(model.backbone, self.config.data.image_size, model.pretrained)
         return f"{model.backbone} {'has its pretrained weights' if model.pretrained else 'starts at random'}"
 
     def decoding(self) -> str:
@@ -97,16 +94,16 @@ class Checks:
         def measure() -> float:
             batches = job.batches(Cursor())
             first = next(batches)  # It builds the pipeline.
-            if not first.images.isfinite().all():
+            if not first.inputs.isfinite().all():
                 raise UserError(f"DALI gives rank {self.ranks.rank} images that are not finite. Reinstall it.")
-            return _rate(job.orders.image_count for _ in batches)
+            return _rate(job.source.layout.images.stop for _ in batches)
 
         slowest = min(self.ranks.gather(self.ranks.together(measure)))
         return f"the slowest rank decodes {slowest:,.0f} images/s on the {'GPU' if self.ranks.on_gpu else 'CPU'}"
 
     def training_step(self) -> str:
-        images, labels = self.ranks.together(lambda: next(self.job.batches(Cursor())))
-        report = self.job.step(1, images, labels, 0.0, 1.0, Notes())()
+        batch = self.ranks.together(lambda: next(self.job.batches(Cursor())))
+        report = self.job.step(1, batch, 0.0, 1.0, Notes())()
         if not math.isfinite(loss := sum(report.losses.values())):
             raise UserError("The first step's loss is not finite. Try train.precision=float32.")
         memory = f", in {torch.cuda.max_memory_reserved() / 1e9:.1f} GB of GPU memory" if self.ranks.on_gpu else ""
@@ -117,7 +114,7 @@ class Checks:
         assert folder is not None
         if not self.ranks.is_first:
             return ""
-        refuse_other_run(folder, RunCard(data_checksum=self.task.manifest.checksum(), config=self.config))
+        RunFolder(folder).refuse_other_run(RunCard.of(self.config, self.task))
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
         tempfile.TemporaryFile(dir=nearest).close()
         # Beside those that are kept: the one being written, and the model.

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from typing import Any
+from typing import Any, Never
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +11,13 @@ from ltc_scale.config.schema import TrainSettings
 from ltc_scale.training.learner import Learner
 
 
-def start_engine(learner: Learner, settings: TrainSettings, learning_rate: float, device: torch.device) -> Any:
+def start_engine(learner: Learner, settings: TrainSettings[Never], learning_rate: float, device: torch.device) -> Any:
     """ZeRO stage 0: these models fit one card, and the other stages wait on the host and flatten the weights."""
     os.environ.setdefault("DS_ACCELERATOR", device.type)
     import deepspeed
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    # With no op on offer, DeepSpeed does not spend 40 s building one for collectives that it will not run.
+    # DeepSpeed would spend 40 s compiling its own CPU collectives, which are not used. So it is told that it has none.
     deepspeed.ops.__compatible_ops__ = dict.fromkeys(deepspeed.git_version_info.installed_ops, False)
     engine, *_ = deepspeed.initialize(
         model=learner.to(device),
@@ -29,9 +29,9 @@ def start_engine(learner: Learner, settings: TrainSettings, learning_rate: float
             "timers": {"throughput": {"enabled": False}},
         },
     )
-    # DeepSpeed's exchange at this stage starts only after the backward pass; GradientExchange overlaps it.
+    # DeepSpeed would sum the gradients only after the backward pass. GradientExchange does so during it.
     engine.enable_backward_allreduce = False
-    # Its first broadcast cannot take channels-last weights, so they change now.
+    # Only now, since DeepSpeed's first broadcast fails on channels-last weights.
     learner.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     start_moments(engine.optimizer)
     return engine
@@ -52,7 +52,7 @@ def optimizer_tensors(engine: Any) -> dict[str, Tensor]:
     }
 
 
-def parameter_groups(backbone: nn.Module, method: nn.Module, settings: TrainSettings, rate: float) -> list[dict]:
+def parameter_groups(backbone: nn.Module, method: nn.Module, settings: TrainSettings[Never], rate: float) -> list[dict]:
     decoupled = settings.optimizer == "adamw"
     return [
         {
@@ -61,12 +61,14 @@ def parameter_groups(backbone: nn.Module, method: nn.Module, settings: TrainSett
             "decoupled_weight_decay": decoupled,
             "peak_lr": peak,
         }
-        for part, peak in [(backbone, rate), (method, rate * float(settings.head_rate_factor))]
+        for part, peak in [(backbone, rate), (method, rate * settings.head_rate_factor)]
         for is_matrix in (True, False)
     ]
 
 
-def _optimizer(learner: Learner, settings: TrainSettings, rate: float, device: torch.device) -> torch.optim.Optimizer:
+def _optimizer(
+    learner: Learner, settings: TrainSettings[Never], rate: float, device: torch.device
+) -> torch.optim.Optimizer:
     groups = parameter_groups(learner.backbone, learner.method, settings, rate)
     for group in groups:
         # A tensor, so that a captured step sees the rate change.

@@ -1,18 +1,17 @@
 """Reasons to stop a run that would otherwise go on to a worthless result."""
 
 import hashlib
+from typing import Never
 
 import numpy as np
 import torch
-from pydantic import BaseModel
 
 from ltc_scale.config.schema import TrainSettings
-from ltc_scale.errors import UserError
-from ltc_scale.method.base import Method
-from ltc_scale.method.head import LtCHead
-from ltc_scale.method.scores import effective_classes
-from ltc_scale.training.ranks import Ranks
-from ltc_scale.training.step import Report
+from ltc_scale.distributed.ranks import Ranks
+from ltc_scale.errors import SharedError
+from ltc_scale.method.interface import Method
+from ltc_scale.metrics.recorder import Report
+from ltc_scale.runs.checkpoints import Health
 
 RECENT_IMAGES_PER_CLASS = 20
 COLLAPSE_AFTER, COLLAPSE_LASTING, COLLAPSE_MIN_STEPS = 0.2, 0.15, 100
@@ -20,7 +19,7 @@ COLLAPSE_AFTER, COLLAPSE_LASTING, COLLAPSE_MIN_STEPS = 0.2, 0.15, 100
 ADJACENCY_TOLERANCE = 1e-3
 
 
-class GuardError(UserError):
+class GuardError(SharedError):
     """All ranks raise this at the same step."""
 
     def __init__(self, ending: str, message: str) -> None:
@@ -28,19 +27,7 @@ class GuardError(UserError):
         self.ending = ending
 
 
-class Health(BaseModel):
-    skipped_steps: int = 0
-    skipped_in_a_row: int = 0
-    collapsed_in_a_row: int = 0
-    predicted: list[float] = []
-    """Recent target predictions, counted by class, the older ones fading."""
-
-    @property
-    def predicted_classes(self) -> float | None:
-        return effective_classes(torch.tensor(self.predicted)) if any(self.predicted) else None
-
-
-def check_step(health: Health, report: Report, settings: TrainSettings, progress: float, steps: int) -> None:
+def check_step(health: Health, report: Report, settings: TrainSettings[Never], progress: float, steps: int) -> None:
     """Note a step in `health`, and stop the run if that is now past hope."""
     health.skipped_steps += report.skipped and not report.overflowed
     health.skipped_in_a_row = health.skipped_in_a_row + 1 if report.skipped else 0
@@ -74,13 +61,9 @@ def collapse_bound(classes: int) -> float:
 
 def compare_graphs(method: Method, ranks: Ranks) -> list[str]:
     """Every rank's digest of its prototypes, bandwidth and pseudo-label state. A difference ends the run."""
-    digest = hashlib.sha256()
-    for name, buffer in method.named_buffers():
-        if "edge_" not in name:
-            digest.update(buffer.cpu().numpy().tobytes())
-    # Edges come from a matrix product, whose last bits differ between GPU models.
-    degrees = method.head.graph.edge_weights.sum(1).cpu() if isinstance(method.head, LtCHead) else torch.zeros(1)
-    found = ranks.gather((digest.hexdigest()[:16], degrees.tolist()))
+    exact, degrees = method.shared_state()
+    digest = hashlib.sha256(b"".join(tensor.cpu().numpy().tobytes() for tensor in exact))
+    found = ranks.gather((digest.hexdigest()[:16], degrees))
     first_digest, first_degrees = found[0]
     apart = [
         str(rank)

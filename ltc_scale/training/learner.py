@@ -1,43 +1,52 @@
-"""The module that is trained: a backbone, and a method on its features."""
+"""The module that is trained, a backbone with a method on its features, and the moving average of its weights."""
 
+import copy
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ltc_scale.backbones.build import Backbone
 from ltc_scale.backbones.domain_norm import split_batch_norm
 from ltc_scale.backbones.small_maps import speed_up_small_maps
-from ltc_scale.config.schema import Config
-from ltc_scale.method.base import Outcome
+from ltc_scale.config.schema import Resolved
+from ltc_scale.distributed.ranks import Ranks
+from ltc_scale.method.batch import Batch, Layout
 from ltc_scale.method.collective import rounding_large_sums
-from ltc_scale.method.registry import METHODS
-from ltc_scale.training.ranks import Ranks
+from ltc_scale.method.interface import Outcome
+from ltc_scale.method.settings import method_class
+
+UPDATES_PER_HORIZON = 16
 
 
 class Learner(nn.Module):
-    def __init__(self, backbone: Backbone, classes: int, domains: int, config: Config, precision: str) -> None:
+    def __init__(self, backbone: Backbone, classes: int, layout: Layout, config: Resolved, precision: str) -> None:
         super().__init__()
-        self.norm_shares = norm_shares(config, domains)
+        self.layout, self.norm_shares = layout, norm_shares(config, layout)
         split_batch_norm(backbone.network, self.norm_shares, frozen=config.model.batch_norm == "frozen")
         speed_up_small_maps(backbone.network)
         self.backbone, self.precision = backbone.network, precision
-        self.method = METHODS[config.method.name](backbone.features, classes, domains, config.method)
+        self.method = method_class(config.method.name)(backbone.features, classes, layout.domains, config.method)
 
-    def forward(self, images: Tensor, labels: Tensor, progress: Tensor) -> Outcome:
+    def forward(self, batch: Batch, progress: Tensor) -> Outcome:
         # Nothing hides the transfer of the class sums, so on many ranks its size decides the efficiency.
         with rounding_large_sums(self.precision == "bf16"):
-            return self.method(self.features(images), labels, progress)
+            return self.method(batch._replace(inputs=self.features(batch.inputs)), progress)
 
     def features(self, images: Tensor) -> Tensor:
         with autocast(self.precision, images.device):
             return self.backbone(images).to(images.dtype)
 
 
-def norm_shares(config: Config, domains: int) -> list[int]:
+def batch_layout(config: Resolved, domains: int) -> Layout:
+    method = method_class(config.method.name)
+    return Layout(domains, config.train.batch_per_domain, method.target_views(config.method), method.uses_target_labels)
+
+
+def norm_shares(config: Resolved, layout: Layout) -> list[int]:
     """The target's weak and strong views share statistics, as the sources' mix of weak and strong images does."""
-    views = config.method.target_views
-    return [1] * (domains - 1) + [views] if views and config.model.batch_norm == "per_domain" else [1]
+    return layout.groups_by_domain() if layout.target_views and config.model.batch_norm == "per_domain" else [1]
 
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager:
@@ -58,3 +67,30 @@ def choose_precision(wanted: str, ranks: Ranks) -> str:
     """Nodes with different hardware must agree, since the precision also decides what they send."""
     first, *others = ranks.gather(native_precisions(ranks.device))
     return next(name for name in first if all(name in other for other in others)) if wanted == "auto" else wanted
+
+
+class WeightAverage:
+    """This, not the live network, is scored and saved."""
+
+    def __init__(self, learner: Learner, horizon: float) -> None:
+        """`horizon` is in steps. Make the average before the learner is compiled or given hooks."""
+        self.live, self.model = learner, copy.deepcopy(learner).eval().requires_grad_(False)
+        self.horizon = horizon
+        # Neighbouring steps' weights hardly differ, so a few samples make as good an average, at almost no cost.
+        self.every = max(1, int(horizon / UPDATES_PER_HORIZON))
+
+    def update(self, step: int) -> None:
+        if self.horizon and step % self.every == 0:
+            self._move(min(1.0, self.every / min(self.horizon, step)))
+
+    @torch.no_grad()
+    def current(self, step: int) -> Learner:
+        """The averaged weights with the live graph, which no longer matches them: refresh it before use."""
+        if not self.horizon or step < self.every:
+            self._move(1.0)
+        for own, live in zip(self.model.buffers(), self.live.buffers(), strict=True):
+            own.copy_(live)
+        return self.model
+
+    def _move(self, share: float) -> None:
+        get_ema_multi_avg_fn(1 - share)(list(self.model.parameters()), list(self.live.parameters()), None)

@@ -6,15 +6,13 @@ from fractions import Fraction
 
 import torch
 
+from ltc_scale.distributed.launchers import StopRequest
+from ltc_scale.distributed.watchdog import Watchdog
+from ltc_scale.metrics.recorder import WARM_UP_STEPS, Notes, Recorder, Report, Scores, StepClock
+from ltc_scale.runs.checkpoints import CheckpointCard, Checkpoints
 from ltc_scale.training.assembly import Job
-from ltc_scale.training.checkpoints import CheckpointCard, Checkpoints
-from ltc_scale.training.evaluation import Evaluator, Scores
+from ltc_scale.training.evaluation import Evaluator
 from ltc_scale.training.guards import check_step, compare_graphs
-from ltc_scale.training.recorder import WARM_UP_STEPS, Recorder
-from ltc_scale.training.signals import StopRequest
-from ltc_scale.training.step import Notes, Report
-from ltc_scale.training.timing import StepClock
-from ltc_scale.training.watchdog import Watchdog
 
 
 @dataclass
@@ -27,7 +25,7 @@ class Loop:
     watchdog: Watchdog
     stop: StopRequest
     signals: set[int] = field(default_factory=set)
-    """The requests to stop that all ranks have heard."""
+    """The requests to stop that have reached all ranks."""
     checkpoint_wanted: bool = False
     scores: Scores | None = None
 
@@ -37,18 +35,18 @@ class Loop:
         job.step.prepare()
         clock, first_step = StepClock(job.learner.backbone, job.ranks.on_gpu), cursor.step
         previous = None
-        for images, labels in clock.timed(job.batches(cursor)):
+        for batch in clock.timed(job.batches(cursor)):
             job.seed_step(cursor.step)
             rate_factor = job.plan.rate_factor(cursor.progress)
-            current = job.step(cursor.step + 1, images, labels, float(cursor.progress), rate_factor, self._notes(clock))
+            current = job.step(cursor.step + 1, batch, float(cursor.progress), rate_factor, self._notes(clock))
             # Reports are read a step late, so the device always has work queued.
             if previous:
-                self._log(self._hear(previous))
+                self._log(self._read_report(previous))
             job.plan.advance(cursor)
             job.average.update(cursor.step)
             previous = current
             if self._pause_due():
-                report, previous = self._hear(current), None
+                report, previous = self._read_report(current), None
                 with clock.paused():
                     self._pause(report)
                 if self.signals:
@@ -63,7 +61,7 @@ class Loop:
         return self.scores
 
     def _pause_due(self) -> bool:
-        """Every rank decides alike: from the cursor, and from reports that all have heard."""
+        """Every rank decides alike: from the cursor, and from reports, which all ranks share."""
         cursor = self.state.cursor
         compare = self.job.ranks.world > 1 and cursor.step % self.job.config.train.compare_every == 0
         return compare or self._checkpoint_due() or self.job.plan.evaluation_due(cursor)
@@ -99,7 +97,7 @@ class Loop:
             gpu_memory_bytes=torch.cuda.max_memory_reserved() if ranks.on_gpu else 0,
         )
 
-    def _hear(self, pending: Callable[[], Report]) -> Report:
+    def _read_report(self, pending: Callable[[], Report]) -> Report:
         report = pending()
         self.signals |= {int(notes.stop_signal) for notes in report.notes} - {0}
         self.checkpoint_wanted |= bool(report.notes[0].wants_checkpoint)

@@ -3,26 +3,17 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-
-from pydantic import BaseModel
+from typing import Never
 
 from ltc_scale.config.schema import TrainSettings
+from ltc_scale.runs.checkpoints import Cursor
 
 MIN_WARMUP_STEPS = 20
 
 
-class Cursor(BaseModel):
-    step: int = 0
-    """Steps done."""
-    position: int = 0
-    """Images taken from each domain, by all ranks together."""
-    progress: Fraction = Fraction(0)
-    """Exact, so that the schedule keeps its place when the number of ranks, and so of steps, changes."""
-
-
 @dataclass(frozen=True)
 class Plan:
-    settings: TrainSettings
+    settings: TrainSettings[Never]
     global_batch: int
     """Images of each domain in a step, on all ranks together."""
     largest_domain: int
@@ -30,15 +21,15 @@ class Plan:
     @property
     def steps(self) -> int:
         """The length of the whole run, were it all at this batch."""
-        by_epochs = math.ceil(float(self.settings.epochs) * self.largest_domain / self.global_batch)
-        if isinstance(self.settings.max_steps, int):
+        by_epochs = math.ceil(self.settings.epochs * self.largest_domain / self.global_batch)
+        if self.settings.max_steps:
             by_epochs = min(by_epochs, self.settings.max_steps)
         return self.settings.steps or max(by_epochs, self.settings.min_steps)
 
     @property
     def learning_rate(self) -> float:
         """Adam's noise stays the same when its rate grows with the square root of the batch."""
-        return float(self.settings.learning_rate) * math.sqrt(self.global_batch / self.settings.reference_batch)
+        return self.settings.learning_rate * math.sqrt(self.global_batch / self.settings.reference_batch)
 
     def steps_left(self, cursor: Cursor) -> int:
         return math.ceil((1 - cursor.progress) * self.steps)

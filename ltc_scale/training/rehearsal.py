@@ -18,9 +18,10 @@ from typing import NamedTuple
 import torch
 from pydantic import BaseModel
 
-from ltc_scale.config.schema import Config
+from ltc_scale.config.schema import Resolved
+from ltc_scale.distributed.ranks import Ranks
+from ltc_scale.errors import note
 from ltc_scale.storage import cache_folder, write_whole
-from ltc_scale.training.ranks import Ranks
 
 COMMAND = [sys.executable, "-m", "ltc_scale.training.trial"]
 SHAPING_KEYS = {
@@ -42,7 +43,7 @@ class FastPath(NamedTuple):
 class Script(BaseModel):
     """What a trial is to do."""
 
-    config: Config
+    config: Resolved
     classes: int
     domains: int
     world: int
@@ -66,7 +67,7 @@ def choose_path(script: Script, ranks: Ranks) -> FastPath:
             if not (objection := _objection_of_any_rank(script.model_copy(update={"path": candidate}), key, ranks)):
                 path = candidate
             elif ranks.is_first:
-                print(f"Training goes on without train.{key}: {objection}", file=sys.stderr, flush=True)
+                note(f"Training goes on without train.{key}: {objection}")
     return path
 
 

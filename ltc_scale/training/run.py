@@ -1,77 +1,68 @@
 """A run from start to end: claim its folder, resume or begin, train, and leave the model and the result."""
 
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 
 import torch.distributed as dist
 
 from ltc_scale.config.automatic import resolve
-from ltc_scale.config.schema import Config
+from ltc_scale.config.schema import Config, Resolved
 from ltc_scale.data.task import Task
+from ltc_scale.distributed.devices import device_name
+from ltc_scale.distributed.launchers import StopRequest, exit_status
+from ltc_scale.distributed.ranks import Ranks
+from ltc_scale.distributed.staging import discard_damaged_copy, stage
+from ltc_scale.distributed.watchdog import Watchdog
 from ltc_scale.errors import UserError
-from ltc_scale.inference.folder import ModelCard, save_model
-from ltc_scale.reporting.history import HistorySink, read_history
-from ltc_scale.reporting.prometheus import PrometheusSink
-from ltc_scale.reporting.prometheus_metrics import Vitals
-from ltc_scale.reporting.records import RunFacts, Sink
-from ltc_scale.reporting.result import Result
-from ltc_scale.reporting.terminal import TerminalSink
+from ltc_scale.metrics import RunFacts, Sink
+from ltc_scale.metrics.prometheus import PrometheusSink
+from ltc_scale.metrics.prometheus_metrics import Vitals
+from ltc_scale.metrics.recorder import Recorder
+from ltc_scale.metrics.terminal import TerminalSink
+from ltc_scale.runs.checkpoints import CheckpointCard, Checkpoints, Cursor, restore
+from ltc_scale.runs.folder import Result, RunCard, RunFolder
+from ltc_scale.runs.history import HistorySink
+from ltc_scale.runs.model import save_model
 from ltc_scale.storage import DamagedError
-from ltc_scale.training import run_folder
 from ltc_scale.training.assembly import Job, assemble
-from ltc_scale.training.banner import banner, device_name, run_facts
-from ltc_scale.training.checkpoints import CheckpointCard, Checkpoints, restore
 from ltc_scale.training.evaluation import Evaluator
 from ltc_scale.training.guards import GuardError, compare_graphs
 from ltc_scale.training.loop import Loop
-from ltc_scale.training.ranks import Ranks, join_ranks
-from ltc_scale.training.recorder import Recorder
-from ltc_scale.training.signals import StopRequest, exit_status
-from ltc_scale.training.staging import discard_damaged_copy, stage
-from ltc_scale.training.watchdog import Watchdog
 
 
-def run_training(config: Config, task: Task, stop: StopRequest) -> int:
+def run_training(given: Config, task: Task, ranks: Ranks, stop: StopRequest) -> int:
     """Returns the exit status."""
-    ranks = join_ranks(config.train.startup_timeout)
-    config = ranks.together(lambda: resolve(config, ranks.on_gpu))
-    assert config.run.dir is not None and config.data.shards is not None
-    folder, config.data.shards, config.data.sources = config.run.dir, config.data.shards.absolute(), task.sources
-    card = run_folder.RunCard(data_checksum=task.manifest.checksum(), config=config)
+    config = ranks.together(lambda: resolve(given, ranks.on_gpu))
+    assert config.run.dir is not None
+    folder = RunFolder(config.run.dir)
     with ExitStack() as stack:
-        ranks.together(lambda: stack.callback(run_folder.claim(folder, card).release) if ranks.is_first else None)
+        ranks.together(lambda: ranks.is_first and stack.enter_context(folder.claim(RunCard.of(config, task))))
         if ranks.on_first(lambda: _already_finished(folder)):
             return 0
-        watchdog = Watchdog(folder / run_folder.ROLL_CALL, ranks, config.train.startup_timeout)
-        stack.callback(watchdog.close)
+        watchdog = stack.enter_context(closing(Watchdog(folder.roll_call, ranks, config.train.startup_timeout)))
         try:
             return _train(config, task, ranks, folder, watchdog, stop)
-        except GuardError as error:
-            raise ranks.shared_error(str(error)) from None
         except DamagedError as error:
             raise discard_damaged_copy(error, task, config.data.stage) from None
-        except RuntimeError as error:
-            if ranks.world == 1 or not (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
-                raise
+        except dist.DistError:
             watchdog.end_job()
 
 
-def _already_finished(folder: Path) -> bool:
-    if not ((folder / Result.FILE).exists() and (folder / run_folder.MODEL / ModelCard.FILE).exists()):
+def _already_finished(folder: RunFolder) -> bool:
+    """A finished run whose model has gone makes it again from its last checkpoint."""
+    if not ((result := folder.result()) and folder.has_model()):
         return False
-    result = Result.load(folder)
-    result.model_copy(update={"resumed_from": result.steps}).save(folder)
-    print(f"{folder} is already finished, after {result.steps:,} steps. {result.summary()}")
+    result.model_copy(update={"resumed_from": result.steps}).save(folder.path)
+    print(f"{folder.path} is already finished, after {result.steps:,} steps. {result.summary()}")
     return True
 
 
-def _train(config: Config, task: Task, ranks: Ranks, folder: Path, watchdog: Watchdog, stop: StopRequest) -> int:
+def _train(config: Resolved, task: Task, ranks: Ranks, folder: RunFolder, watchdog: Watchdog, stop: StopRequest) -> int:
     if scratch := config.data.stage:
         task = ranks.together(partial(stage, task, scratch))
         watchdog.beat()
-    checkpoints = Checkpoints(folder / run_folder.CHECKPOINTS, config.train)
+    checkpoints = Checkpoints(folder.checkpoints, config.train)
     newest = ranks.on_first(checkpoints.newest_whole)
     job = assemble(config, task, ranks, resuming=newest is not None)
     state = ranks.on_first(lambda: restore(newest, job.tensors()) if newest else CheckpointCard())
@@ -81,11 +72,9 @@ def _train(config: Config, task: Task, ranks: Ranks, folder: Path, watchdog: Wat
 
     facts = run_facts(job, state.cursor)
     sinks = _open_sinks(job, facts, folder, watchdog, checkpoints) if ranks.is_first else []
-    orders = job.orders
-    recorder = Recorder(sinks, orders.image_count * ranks.world, orders.view_count * ranks.world, facts.last_step)
-    evaluator = Evaluator(
-        job.loader, orders, dict(zip(task.domains, job.roles.scoring, strict=True)), ranks, watchdog.beat
-    )
+    layout = job.source.layout
+    recorder = Recorder(sinks, layout.images.stop * ranks.world, layout.rows * ranks.world, facts.last_step)
+    evaluator = Evaluator(job.source, dict(zip(task.domains, job.roles.scoring, strict=True)), ranks, watchdog.beat)
     loop, ending = Loop(job, state, checkpoints, recorder, evaluator, watchdog, stop), "failed"
     try:
         stop.catch_all()
@@ -114,31 +103,33 @@ def _train(config: Config, task: Task, ranks: Ranks, folder: Path, watchdog: Wat
             ranks.gather(None)  # A launcher ends all ranks when one exits non-zero, so none leaves early.
 
 
-def _open_sinks(job: Job, facts: RunFacts, folder: Path, watchdog: Watchdog, checkpoints: Checkpoints) -> list[Sink]:
+def _open_sinks(
+    job: Job, facts: RunFacts, folder: RunFolder, watchdog: Watchdog, checkpoints: Checkpoints
+) -> list[Sink]:
     print(banner(job, facts), flush=True)
-    history = HistorySink(folder / run_folder.METRICS, facts.first_step)
+    history = HistorySink(folder.metrics, facts.first_step)
     prometheus = PrometheusSink(
         facts, job.config.monitoring, lambda: Vitals(watchdog.quiet_seconds, watchdog.allowance, checkpoints.saved_at)
     )
-    for record in read_history(history.path):  # So that a resumed run shows its accuracy before it is scored again.
+    for record in folder.history():  # So that a resumed run shows its accuracy before it is scored again.
         prometheus.write(record)
     return [history, TerminalSink(facts), prometheus]
 
 
-def _finish(loop: Loop, facts: RunFacts, folder: Path) -> None:
+def _finish(loop: Loop, facts: RunFacts, folder: RunFolder) -> None:
     job, scores = loop.job, loop.scores or loop.evaluate()
     model, target = job.average.model, job.task.target
     digests = compare_graphs(model.method, job.ranks)
 
     def save() -> None:
-        history = list(read_history(folder / run_folder.METRICS))
+        history = folder.history()
         if not history or history[-1].step < facts.last_step:
-            loop.recorder.write_scores_alone(loop.state.health, scores)
+            loop.recorder.write(loop.state.health, 1, 0, loop.checkpoints.saved_at, scores)
         result = Result(
             method=facts.method,
             target=target,
             seed=job.config.run.seed,
-            uses_target_labels=facts.method == "oracle",
+            uses_target_labels=job.source.layout.target_labels,
             target_accuracy=scores.accuracy.get(target),
             target_images=scores.images[target],
             source_accuracy={domain: value for domain, value in scores.accuracy.items() if domain != target},
@@ -157,12 +148,46 @@ def _finish(loop: Loop, facts: RunFacts, folder: Path) -> None:
             own_class_share=history[-1].own_class_share if history else None,
         )
         try:
-            save_model(folder / run_folder.MODEL, job.model_card(), model.backbone, model.method.head)
-            result.save(folder)
+            save_model(folder.model, job.model_card(), model.backbone, model.method.head)
+            result.save(folder.path)
         except OSError as error:
             raise UserError(
-                f"The model could not be written to {folder}: {error.strerror}. Make room, and run the command again."
+                f"The model could not be written to {folder.path}: {error.strerror}. Make room, and run it again."
             ) from None
-        print(f"\n{result.summary()} The model is in {folder / run_folder.MODEL}.", flush=True)
+        print(f"\n{result.summary()} The model is in {folder.model}.", flush=True)
 
     job.ranks.on_first(save)
+
+
+def run_facts(job: Job, cursor: Cursor) -> RunFacts:
+    classes = len(job.task.manifest.classes)
+    return RunFacts(
+        run_dir=str(job.config.run.dir),
+        method=job.config.method.name,
+        domains=job.task.domains,
+        classes=classes,
+        graph_nodes=job.learner.method.nodes,
+        ranks=job.ranks.world,
+        first_step=cursor.step,
+        last_step=cursor.step + job.plan.steps_left(cursor),
+    )
+
+
+def banner(job: Job, facts: RunFacts) -> str:
+    config, plan = job.config, job.plan
+    graph = f", a graph of {facts.graph_nodes:,} nodes" if facts.graph_nodes else ""
+    warning = " (TRAINS ON THE TARGET'S LABELS)" if job.source.layout.target_labels else ""
+    lines = {
+        "task": f"{', '.join(job.task.sources)} → {job.task.target}; {facts.classes} classes",
+        "method": f"{facts.method}{warning}{graph}",
+        "backbone": f"{config.model.backbone} at {config.data.image_size} px, "
+        f"{'pretrained' if config.model.pretrained else 'from a random start'}",
+        "ranks": f"{facts.ranks} on {device_name(job.ranks.device)}, in {job.learner.precision}",
+        "step": ", ".join(name if on else f"not {name}" for name, on in job.step.path._asdict().items()),
+        "batch": f"{plan.global_batch} images a domain ({config.train.batch_per_domain} on each rank)",
+        "length": f"{facts.last_step:,} steps, {plan.steps * plan.global_batch / plan.largest_domain:.3g} epochs"
+        + (f"; resuming after step {facts.first_step:,}" if facts.first_step else ""),
+        "rate": f"{plan.learning_rate:.2g} at its peak, {config.train.schedule}",
+        "folder": facts.run_dir,
+    }
+    return "\n".join(f"{name:9}{text}" for name, text in lines.items())

@@ -1,56 +1,30 @@
 """One training step. Its shapes are static and it never waits for the host, so it can be captured."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ltc_scale.config.schema import Config
-from ltc_scale.method.base import Outcome
-from ltc_scale.training.capture import CapturedStep
-from ltc_scale.training.compilation import compile_backbone, compile_module
-from ltc_scale.training.gradients import GradientExchange
-from ltc_scale.training.ranks import Ranks
+from ltc_scale.config.schema import Resolved
+from ltc_scale.distributed.gradients import GradientExchange
+from ltc_scale.distributed.ranks import Ranks
+from ltc_scale.method.batch import Batch
+from ltc_scale.method.interface import Outcome
+from ltc_scale.metrics.recorder import Notes, Report
+from ltc_scale.training.acceleration import CapturedStep, compile_backbone, compile_module
 from ltc_scale.training.rehearsal import FastPath
 
 FIRST_LOSS_SCALE = 2.0**12
 """fp16's. It halves at each overflow, and doubles after 2,000 steps without one."""
 
 
-class Notes(NamedTuple):
-    """What a rank's host tells all ranks with each step. Times are those of its previous step."""
-
-    stop_signal: float = 0
-    wants_checkpoint: float = 0
-    step_seconds: float = 0
-    data_wait_seconds: float = 0
-    own_seconds: float = 0
-    gpu_memory_bytes: float = 0
-
-
-class Report(NamedTuple):
-    """What came of a step. It is the same on every rank."""
-
-    step: int
-    losses: dict[str, float]
-    observations: dict[str, float]
-    predicted: Tensor
-    """[K], how many target images went to each class."""
-    notes: list[Notes]
-    """By rank."""
-    gradient_norm: float
-    skipped: bool
-    overflowed: bool = False
-    """It was skipped because the fp16 loss scale had grown too large, which is routine."""
-
-
 class TrainingStep:
-    def __init__(self, engine: Any, config: Config, ranks: Ranks, path: FastPath) -> None:
+    def __init__(self, engine: Any, config: Resolved, ranks: Ranks, path: FastPath) -> None:
         self.engine, self.config, self.ranks, self.path = engine, config, ranks, path
         learner = engine.module
         self.parameters = list(learner.parameters())
-        self.classes = learner.method.classes
+        self.classes, self.layout = learner.method.classes, learner.layout
         wire_dtype = torch.bfloat16 if learner.precision == "bf16" else torch.float32
         self.exchange = GradientExchange(self.parameters, wire_dtype) if ranks.world > 1 else None
         self.scaler = torch.amp.GradScaler(ranks.device.type, FIRST_LOSS_SCALE, enabled=learner.precision == "fp16")
@@ -65,22 +39,21 @@ class TrainingStep:
         """Capture the step, if that is its path, on dry runs that change nothing. Call this before DALI starts."""
         if self.path.captured:
             scale, dry = self.scaler.state_dict(), torch.tensor([0, 0, 1.0, *Notes()], device=self.ranks.device)
-            self.run = CapturedStep(self._run, *self.example_batch(), dry)
+            self.run = CapturedStep(self._run, *self.example_batch()[:2], dry)
             self.scaler.load_state_dict(scale)
 
-    def example_batch(self) -> tuple[Tensor, Tensor]:
-        """Noise, in the shape and layout of a real batch."""
-        method, size, side = self.config.method, self.config.train.batch_per_domain, int(self.config.data.image_size)
-        sources, device = self.engine.module.method.domains - 1, self.ranks.device
-        images = torch.randn(size * (sources + method.target_views), side, side, 3, device=device).permute(0, 3, 1, 2)
-        return images, torch.randint(self.classes, [size * (sources + (method.name == "oracle"))], device=device)
+    def example_batch(self) -> Batch:
+        """Noise, in the shape of a real batch."""
+        rows, side, device = self.layout.rows, self.config.data.image_size, self.ranks.device
+        images = torch.randn(rows, side, side, 3, device=device).permute(0, 3, 1, 2)
+        return Batch(images, torch.randint(self.classes, [rows], device=device), self.layout)
 
     def __call__(
-        self, step: int, images: Tensor, labels: Tensor, progress: float, rate_factor: float, notes: Notes
+        self, step: int, batch: Batch, progress: float, rate_factor: float, notes: Notes
     ) -> Callable[[], Report]:
         """Start step number `step`. Calling the result waits for it, so do that only after starting the next."""
         controls = torch.tensor([progress, rate_factor, 0.0, *notes], pin_memory=self.ranks.on_gpu)
-        packed = self.run(images, labels, controls.to(self.ranks.device, non_blocking=True))
+        packed = self.run(batch.inputs, batch.labels, controls.to(self.ranks.device, non_blocking=True))
         on_host = packed.to("cpu", non_blocking=True)
         done = torch.cuda.current_stream().record_event() if self.ranks.on_gpu else None
 
@@ -93,21 +66,21 @@ class TrainingStep:
 
     def _run(self, images: Tensor, labels: Tensor, controls: Tensor) -> Tensor:
         progress, rate_factor, dry, notes = controls[0], controls[1], controls[2], controls[3:]
-        outcome: Outcome = self.engine(images, labels, progress)
+        outcome: Outcome = self.engine(Batch(images, labels, self.layout), progress)
         self.engine.backward(self.scaler.scale(torch.stack(list(outcome.losses.values())).sum() / self.ranks.world))
         with torch.no_grad():
-            riders = self._riders(outcome, notes)
+            log_values = self._log_values(outcome, notes)
             if self.exchange:
-                riders = self.exchange.finish(riders)
+                log_values = self.exchange.finish(log_values)
             self.scaler.unscale_(self.engine.optimizer)
             norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
             # Both come from sums over all ranks, so all ranks skip together.
-            skipped = ~(norm + riders[: len(outcome.losses)].sum()).isfinite() | (dry > 0)
+            skipped = ~(norm + log_values[: len(outcome.losses)].sum()).isfinite() | (dry > 0)
             self._update_weights(rate_factor, norm, skipped)
             self.scaler.update()
             for buffer, value in outcome.updates:
                 torch.where(skipped, buffer, value, out=buffer)
-            return torch.cat([riders, norm[None], skipped[None]])
+            return torch.cat([log_values, norm[None], skipped[None]])
 
     def _update_weights(self, rate_factor: Tensor, norm: Tensor, skipped: Tensor) -> None:
         """The fused optimiser clips and skips inside its kernel, through the inputs meant for a loss scaler."""
@@ -118,7 +91,7 @@ class TrainingStep:
         optimizer.found_inf = skipped.float()
         self.engine.step()
 
-    def _riders(self, outcome: Outcome, notes: Tensor) -> Tensor:
+    def _log_values(self, outcome: Outcome, notes: Tensor) -> Tensor:
         self.names = (list(outcome.losses), list(outcome.observations))
         means = torch.stack([*outcome.losses.values(), *outcome.observations.values()]) / self.ranks.world
         predicted = means.new_zeros(self.classes)

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-from typing import NamedTuple
+from collections import defaultdict
 
 import torch
 import torch.distributed as dist
@@ -14,67 +14,75 @@ from torch import Tensor, nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ltc_scale.backbones.build import build_backbone
-from ltc_scale.memory import explain_lack_of_memory
+from ltc_scale.distributed.ranks import Ranks
+from ltc_scale.host import explain_lack_of_memory
+from ltc_scale.metrics.recorder import Notes
 from ltc_scale.training.engine import start_engine
-from ltc_scale.training.learner import Learner
-from ltc_scale.training.ranks import Ranks
+from ltc_scale.training.learner import Learner, batch_layout
 from ltc_scale.training.rehearsal import FastPath, Script
-from ltc_scale.training.step import Notes, TrainingStep
+from ltc_scale.training.step import TrainingStep
 
 STEPS = 3
 ROUNDING = {"float32": 2**-10, "fp16": 2**-10, "bf16": 2**-7}
 """A GPU's float32 convolutions round their inputs as fp16 does."""
-SLACK = 3
+SLACK = 2
 """The fast path may stray this many times as far from the plain step as one rounding of the images takes it."""
-LARGEST_ERROR = 0.7
-"""However much rounding matters, a gradient that is missing is wrong by 1."""
-
-
-class Trace(NamedTuple):
-    losses: Tensor
-    gradients: dict[str, Tensor]
-    """By part of the model: Adam's moving average, which also shows that the optimiser ran."""
+LARGEST_CHANGE_OF_NORM = 0.25
+"""In a deep network rounding turns a gradient a long way, but hardly changes its length."""
 
 
 def disagreement(script: Script) -> str | None:
-    plain = _trace(script, FastPath())
-    rounded, fast = _trace(script, FastPath(), ROUNDING[script.precision]), _trace(script, script.path)
-    compared = {"losses": [trace.losses for trace in (plain, rounded, fast)]}
-    for part in plain.gradients:
-        compared[f"gradients of {part}"] = [trace.gradients[part] for trace in (plain, rounded, fast)]
-    for name, (expected, *others) in compared.items():
-        noise, error = (float((found - expected).norm() / expected.norm().clamp(min=1e-20)) for found in others)
-        allowed = min(SLACK * (noise + ROUNDING[script.precision]), LARGEST_ERROR)
-        if not error <= allowed:
-            return f"the {name} differ from the plain step's by {error:.1%}, where rounding explains {allowed:.1%}"
+    plain, rounding = _trace(script, FastPath()), ROUNDING[script.precision]
+    rounded, fast = _trace(script, FastPath(), rounding), _trace(script, script.path)
+    for name, expected in plain.items():
+        norm = expected.norm().clamp(min=1e-20)
+        noise, error = (float((trace[name] - expected).norm() / norm) for trace in (rounded, fast))
+        allowed = SLACK * (noise + rounding)
+        if not error <= allowed or abs(fast[name].norm() - expected.norm()) > LARGEST_CHANGE_OF_NORM * norm:
+            return f"the {name} differ from the plain step's by {error:.1%}, and rounding explains {noise:.1%}"
     return None
 
 
-def _trace(script: Script, path: FastPath, rounding: float = 0) -> Trace:
+def _trace(script: Script, path: FastPath, rounding: float = 0) -> dict[str, Tensor]:
+    """Features, losses, and for each part of the model Adam's mean gradient, which shows that the optimiser ran too."""
     config, device = script.config, torch.device(script.device)
     gc.collect()
     torch.manual_seed(0)
-    backbone = build_backbone(config.model.backbone, int(config.data.image_size))
+    backbone, layout = (
+        build_backbone(config.model.backbone, config.data.image_size),
+        batch_layout(config, script.domains),
+    )
     for name, weight in backbone.network.named_parameters():
         if weight.ndim == 1 and not name.endswith("bias") and weight.abs().max() < 0.01:
             nn.init.constant_(weight, 0.1)  # Residual branches start switched off, which would hide their faults.
-    learner = Learner(backbone, script.classes, script.domains, config, script.precision)
+    learner = Learner(backbone, script.classes, layout, config, script.precision)
     engine = start_engine(learner, config.train, 1.0, device)
+    # The method makes hard choices, which would blow up the backbone's rounding. So it gets the same features on
+    # every path, and the backbone's own are compared apart. Gradients still flow from the one to the other.
+    own, given = torch.randn(2, layout.rows, backbone.features, device=device).unbind()
+
+    def swap_features(module: nn.Module, images: object, features: Tensor) -> Tensor:
+        own.data.copy_(features.detach())
+        return given + (features - features.detach())
+
+    learner.backbone.register_forward_hook(swap_features)
     step = TrainingStep(engine, config, Ranks(0, script.world, device, 1), path)
     step.prepare()
-    losses: list[float] = []
+    trace: dict[str, list[Tensor]] = defaultdict(list)
     for number in range(STEPS):
         torch.manual_seed(number)
-        images, labels = step.example_batch()
-        images = F.avg_pool2d(images, 5, 1, 2) * 5  # Smooth, as pictures are.
-        images = images * (1 + rounding * torch.randn_like(images))
+        batch = step.example_batch()
+        images = 5 * F.avg_pool2d(batch.inputs, 5, 1, 2)  # Smooth, as pictures are.
+        images *= 1 + rounding * torch.randn_like(images)
+        given.normal_()
         # At a rate of 0 the weights stay the same on both paths, so differences do not grow from step to step.
-        losses += step(number, images, labels, 0.5, 0.0, Notes())().losses.values()
-    gradients: dict[str, list[Tensor]] = {}
+        report = step(number, batch._replace(inputs=images), 0.5, 0.0, Notes())()
+        trace["features"].append(own.flatten().to("cpu", copy=True))
+        trace["losses"].append(torch.tensor(list(report.losses.values())))
     for name, weight in learner.named_parameters():
         part = ".".join(name.split(".")[:2])
-        gradients.setdefault(part, []).append(engine.optimizer.state[weight]["exp_avg"].flatten().cpu())
-    return Trace(torch.tensor(losses), {part: torch.cat(tensors) for part, tensors in gradients.items()})
+        trace[f"gradients of {part}"].append(engine.optimizer.state[weight]["exp_avg"].flatten().cpu())
+    return {name: torch.cat(tensors) for name, tensors in trace.items()}
 
 
 def _end_with_parent() -> None:

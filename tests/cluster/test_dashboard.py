@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.forked_job import ForkedJob
-from ltc_scale.reporting.history import read_history
-from ltc_scale.reporting.result import Result
+from harness.forked_job import ForkedJob
+from ltc_scale.runs.folder import Result
+from ltc_scale.runs.history import read_history
 from tests.faults import injected
 from tests.launching.gate import wait_until
 

@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from benchmarks.forked_job import ForkedJob
-from benchmarks.kill_points import differences
-from ltc_scale.reporting.result import Result
+from harness.forked_job import ForkedJob
+from harness.kills import differences
+from ltc_scale.runs.folder import Result
 from tests.cluster.services import ROOT
 from tests.launching.gate import Gate
 

@@ -1,8 +1,8 @@
 from pathlib import Path
 
 from ltc_scale import cli
+from ltc_scale.cli.config import reference
 from ltc_scale.config.loading import KEYS, preset_names
-from ltc_scale.config.reference import reference
 
 
 def test_the_page_is_what_the_command_prints(capsys):
@@ -13,7 +13,7 @@ def test_the_page_is_what_the_command_prints(capsys):
 
 def test_every_key_and_preset_is_listed():
     text = reference()
-    assert all(f"\n| `{key}` | " in text for key in KEYS)
+    assert all(f"\n| `{key}`" in text for key in KEYS)
     assert all(f"\n- `{name}`\n" in text for name in preset_names())
     assert "| `data.image_size` | `auto` or integer ≥ 16 and ≤ 1024 | `auto` | The side" in text
 

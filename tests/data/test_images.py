@@ -9,16 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageDraw, ImageOps
 
-from ltc_scale.data.images import (
-    MAX_ASPECT,
-    MAX_FOLDER_DEPTH,
-    UnreadableImageError,
-    clean_image,
-    find_images,
-    image_to_store,
-    open_image,
-)
 from ltc_scale.errors import UserError
+from ltc_scale.images.cleaning import MAX_ASPECT, UnreadableImageError, clean_image, image_to_store, open_image
+from ltc_scale.images.finding import MAX_FOLDER_DEPTH, find_images
 
 pytestmark = pytest.mark.filterwarnings("ignore:::PIL.TiffImagePlugin", "ignore:::PIL.Image")
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)

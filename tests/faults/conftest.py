@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from benchmarks.forked_job import ForkedJob
+from harness.forked_job import ForkedJob
 from tests.faults import injected
 
 

@@ -13,8 +13,8 @@ from unittest.mock import Mock
 import torch
 
 from ltc_scale import locking
+from ltc_scale.data.source import ImageSource
 from ltc_scale.training.assembly import Job
-from ltc_scale.training.evaluation import Evaluator
 from ltc_scale.training.learner import Learner
 from ltc_scale.training.loop import Loop
 
@@ -60,17 +60,17 @@ def wait_for_file(path, step, rank):
 
 def slow_evaluation(seconds, rank):
     """The first scoring of a domain takes this long, in batches that are each quick."""
-    own_batches, calls = Evaluator._own_batches, itertools.count()
+    whole, calls = ImageSource.whole, itertools.count()
 
-    def patched(evaluator, images):
-        batches = list(own_batches(evaluator, images))
+    def patched(source, images):
         end = time.monotonic() + (seconds if next(calls) == 0 else 0)
+        batches = list(whole(source, images))
         while time.monotonic() < end:
             time.sleep(0.5)
-            yield batches[0]
+            yield batches[0][:0]
         yield from batches
 
-    Evaluator._own_batches = patched
+    ImageSource.whole = patched
 
 
 def slow_start(seconds, rank):
@@ -164,10 +164,12 @@ def note_images(folder, rank):
     """A line for each step: a digest of each source image that the network is given, domain by domain."""
     forward = Learner.forward
 
-    def patched(learner, images, labels, progress):
-        digests = [hashlib.sha256(image.numpy().tobytes()).hexdigest()[:12] for image in images[: len(labels)]]
+    def patched(learner, batch, progress):
+        digests = [
+            hashlib.sha256(image.numpy().tobytes()).hexdigest()[:12] for image in batch.inputs[batch.layout.sources]
+        ]
         with (folder / f"images-{rank}").open("a") as file:
             print(*digests, file=file)
-        return forward(learner, images, labels, progress)
+        return forward(learner, batch, progress)
 
     Learner.forward = patched

@@ -1,8 +1,8 @@
 import signal
 from functools import partial
 
-from benchmarks.kill_points import differences
-from ltc_scale.reporting.result import Result
+from harness.kills import differences
+from ltc_scale.runs.folder import Result
 from tests.faults import injected
 
 TIMEOUT = 8

@@ -1,4 +1,3 @@
-import importlib
 import mmap
 import resource
 import subprocess
@@ -8,7 +7,7 @@ import pytest
 import torch
 from nvidia.dali import Pipeline, fn
 
-from benchmarks.forked_job import ForkedJob
+from harness.forked_job import ForkedJob
 from ltc_scale import cli
 from ltc_scale.errors import UserError
 from ltc_scale.training.learner import Learner
@@ -35,9 +34,9 @@ def on_a_gpu():
 
 
 def run_as(command, action, monkeypatch):
-    module = importlib.import_module(cli.COMMANDS[command])
-    monkeypatch.setattr(module, "add_arguments", lambda parser: None)
-    monkeypatch.setattr(module, "run", lambda arguments: action())
+    module = cli.COMMANDS[command]
+    monkeypatch.setattr(module, f"{command}_arguments", lambda parser: None)
+    monkeypatch.setattr(module, command, lambda arguments: action())
     return cli.main([command])
 
 

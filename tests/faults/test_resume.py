@@ -5,9 +5,9 @@ from functools import partial
 
 import pytest
 
-from benchmarks.kill_points import differences, kill_at
-from ltc_scale.reporting.history import read_history
-from ltc_scale.reporting.result import Result
+from harness.kills import differences, kill_at
+from ltc_scale.runs.folder import Result
+from ltc_scale.runs.history import read_history
 from tests.faults import injected
 
 # Each kill meets what the kill before it left behind.

@@ -5,14 +5,13 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks.kill_points import differences
+from harness.kills import differences
 from ltc_scale.config.schema import TrainSettings
 from ltc_scale.data.manifest import Manifest
 from ltc_scale.data.reader import open_split
 from ltc_scale.errors import UserError
-from ltc_scale.reporting.result import Result
-from ltc_scale.training.checkpoints import TENSORS, CheckpointCard, Checkpoints, restore
-from ltc_scale.training.plan import Cursor
+from ltc_scale.runs.checkpoints import TENSORS, CheckpointCard, Checkpoints, Cursor, restore
+from ltc_scale.runs.folder import Result
 from tests.faults import injected
 from tests.launching.gate import wait_until
 

@@ -12,9 +12,10 @@ from ltc_scale.backbones.build import build_backbone
 from ltc_scale.backbones.domain_norm import norm_layers, split_batch_norm
 from ltc_scale.data.manifest import Manifest
 from ltc_scale.data.reader import open_split
-from ltc_scale.inference.folder import ModelCard, save_model
-from ltc_scale.method.head import LtCHead, build_head
-from ltc_scale.method.settings import MethodSettings
+from ltc_scale.method.ltc.head import LtCHead
+from ltc_scale.method.ltc.method import LtC
+from ltc_scale.method.ltc.settings import MethodSettings
+from ltc_scale.runs.model import ModelCard, save_model
 
 
 @pytest.fixture(scope="session")
@@ -50,7 +51,7 @@ def untrained(tmp_path):
         torch.manual_seed(0)
         built, settings = build_backbone(backbone, 32), MethodSettings(**method)
         split_batch_norm(built.network, [1, 1, 2])
-        head = build_head(built.features, len(classes), 3, settings)
+        head = LtC(built.features, len(classes), 3, settings).head
         with torch.no_grad():
             for layer in norm_layers(built.network):
                 layer.means.normal_(0, 0.1), layer.variances.uniform_(0.5, 1.5)

@@ -11,8 +11,8 @@ from PIL import ExifTags, Image
 import ltc_scale
 from ltc_scale import UserError, load_model
 from ltc_scale.backbones.domain_norm import norm_layers, use_domain
-from ltc_scale.inference.folder import read_model
-from ltc_scale.method.head import LtCHead
+from ltc_scale.method.ltc.head import LtCHead
+from ltc_scale.runs.model import read_model
 
 
 @pytest.fixture(scope="module")
@@ -30,12 +30,12 @@ def noise(width, height, seed=0):
 @pytest.mark.parametrize("domain", ["green", None])
 def test_the_loaded_model_computes_what_the_stored_one_does(untrained, backbone, all_folded, domain):
     folder, pixels = untrained(backbone), torch.rand(5, 3, 32, 32)
-    card, network, head = read_model(folder)
+    card, network, method = read_model(folder)
     use_domain(network, card.domains.index(domain or "red"))
     features = network((pixels - torch.tensor(card.mean)[:, None, None]) / torch.tensor(card.std)[:, None, None])
     loaded = load_model(folder, device="cpu", domain=domain)
     torch.testing.assert_close(loaded.classifier.features(pixels), features, atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(loaded.probabilities(pixels), head(features).softmax(1), atol=1e-4, rtol=0)
+    torch.testing.assert_close(loaded.probabilities(pixels), method.head(features).softmax(1), atol=1e-4, rtol=0)
     assert (not norm_layers(loaded.classifier)) == all_folded
 
 

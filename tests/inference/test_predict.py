@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ltc_scale.csv_lines import csv_line
-from ltc_scale.reporting.result import Result
+from ltc_scale.runs.folder import Result
+from ltc_scale.text import csv_line
 
 
 @pytest.fixture

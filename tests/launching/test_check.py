@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from benchmarks.forked_job import ForkedJob
+from harness.forked_job import ForkedJob
 from ltc_scale.data.manifest import Manifest
 
 PATIENT = "--timeout=600"

@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.forked_job import ForkedJob
-from benchmarks.kill_points import differences
-from ltc_scale.reporting.result import Result
+from harness.forked_job import ForkedJob
+from harness.kills import differences
+from ltc_scale.runs.folder import Result
 from tests.launching.gate import Gate, wait_until
 
 SCRIPT = Path(__file__).parents[2] / "launch" / "train.py"

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ltc_scale.data.task import damaged, open_task
+from ltc_scale.distributed import staging
+from ltc_scale.distributed.staging import discard_damaged_copy, stage
 from ltc_scale.errors import UserError
-from ltc_scale.training import staging
-from ltc_scale.training.staging import discard_damaged_copy, stage
 
 
 @pytest.fixture

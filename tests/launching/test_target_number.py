@@ -3,13 +3,13 @@ from pathlib import Path
 
 import pytest
 
+from ltc_scale.cli.job import _read_arguments
 from ltc_scale.errors import UserError
-from ltc_scale.training.arguments import read_arguments
 
 
 def read(shards, number, *overrides):
     overrides = [f"data.shards={shards}", *overrides]
-    return read_arguments(argparse.Namespace(config=None, overrides=overrides, target_number=number))
+    return _read_arguments(argparse.Namespace(config=None, overrides=overrides, target_number=number))
 
 
 def test_each_number_is_a_target_with_a_folder_of_its_own(shards):

@@ -4,13 +4,15 @@ from itertools import product
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ltc_scale.config.loading import load_config
-from ltc_scale.method.graph import write
-from ltc_scale.method.losses import global_relation_loss
-from ltc_scale.method.ltc import LtC
+from ltc_scale.method.batch import Batch, Layout
+from ltc_scale.method.interface import write
+from ltc_scale.method.ltc.losses import global_relation_loss
+from ltc_scale.method.ltc.method import LtC
 from tests.method import literal
 
 WIDTH, PER_DOMAIN = 5, 3
@@ -46,7 +48,8 @@ def test_every_loss_and_gradient_matches_the_printed_equations(seed, D, K, dista
     for _ in range(3):
         features = torch.randn(D * PER_DOMAIN, WIDTH, dtype=torch.float64, requires_grad=True)
         source_labels = torch.cat([torch.arange(2), torch.randint(K, [(D - 1) * PER_DOMAIN - 2])])
-        losses, _, _, updates = method(features, source_labels, torch.tensor(0.5))
+        batch = Batch(features, F.pad(source_labels, (0, PER_DOMAIN), value=-1), Layout(D, PER_DOMAIN))
+        losses, _, _, updates = method(batch, torch.tensor(0.5))
 
         read = literal.graph(before, list(features), nodes, sigma, settings)
         logits = literal.gcn(method.head.gcn, *read, normalise * D * K)[len(nodes) :]

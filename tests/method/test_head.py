@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ltc_scale.method.head import LtCHead, neighbour_weight
-from ltc_scale.method.settings import MethodSettings
+from ltc_scale.method.ltc.head import LtCHead, neighbour_weight
+from ltc_scale.method.ltc.settings import MethodSettings
 
 
 def taught_head(classes=5, domains=3, scale=1.0, steps=30, **settings):

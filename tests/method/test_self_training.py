@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from ltc_scale.method.losses import edge_loss
-from ltc_scale.method.pseudo_labels import PseudoLabeller
+from ltc_scale.method.ltc.losses import edge_loss
+from ltc_scale.method.ltc.pseudo_labels import PseudoLabeller
+from ltc_scale.method.ltc.settings import MethodSettings
 from ltc_scale.method.scores import effective_classes, information_score
-from ltc_scale.method.settings import MethodSettings
 from tests.method import literal
 
 

@@ -8,10 +8,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ltc_scale.config.schema import MonitoringSettings
-from ltc_scale.reporting import prometheus
-from ltc_scale.reporting.prometheus import PrometheusSink
-from ltc_scale.reporting.prometheus_metrics import Vitals
-from ltc_scale.reporting.records import Record, RunFacts
+from ltc_scale.metrics import RunFacts, prometheus
+from ltc_scale.metrics.prometheus import PrometheusSink
+from ltc_scale.metrics.prometheus_metrics import Vitals
+from ltc_scale.runs.history import Record
 from monitoring.grafana import dashboard
 
 ODD_NAME = 'ré"d\\\n} 1'

@@ -15,10 +15,9 @@ import ltc_scale
 from ltc_scale.cli import main
 from ltc_scale.config.schema import TrainSettings
 from ltc_scale.errors import UserError
-from ltc_scale.reporting.history import read_history
-from ltc_scale.reporting.result import Result
-from ltc_scale.training.checkpoints import Checkpoints
-from ltc_scale.training.run_folder import RunCard
+from ltc_scale.runs.checkpoints import Checkpoints
+from ltc_scale.runs.folder import Result, RunCard
+from ltc_scale.runs.history import read_history
 
 STORED = Path(__file__).parents[1] / "stored"
 PURE_COLOURS = torch.eye(3)[:, :, None, None].expand(3, 3, 32, 32)

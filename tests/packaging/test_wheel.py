@@ -8,7 +8,7 @@ from pathlib import Path
 from ltc_scale.cli import COMMANDS
 from ltc_scale.data.sharding.build import build_shards
 from ltc_scale.demo.miniature import miniature
-from ltc_scale.reporting.result import Result
+from ltc_scale.runs.folder import Result
 
 ROOT = Path(__file__).parents[2]
 
@@ -17,7 +17,7 @@ def test_the_wheel_holds_its_data_and_runs_the_demo_outside_the_checkout(tmp_pat
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT], check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path)
-        wanted = ["presets/paper/pacs.json", "recipes/domainnet.json", "reporting/report/page.html"]
+        wanted = ["presets/paper/pacs.json", "recipes/domainnet.json", "report/page.html"]
         assert {f"ltc_scale/{name}" for name in wanted} <= set(wheel.namelist())
 
     build_shards(miniature(train_images=600, test_images=20), tmp_path / "runs/demo/shards", workers=1, quiet=True)

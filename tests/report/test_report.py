@@ -10,15 +10,15 @@ import pytest
 import torch
 
 from ltc_scale import cli
+from ltc_scale.config.schema import Config
 from ltc_scale.data.manifest import Manifest
 from ltc_scale.data.reader import open_split
-from ltc_scale.reporting.records import Record
-from ltc_scale.reporting.report.curves import curves
-from ltc_scale.reporting.report.embedding import embedding
-from ltc_scale.reporting.report.graph import heat_map, leanings
-from ltc_scale.reporting.report.mistakes import mistakes
-from ltc_scale.reporting.report.runs import Run
-from ltc_scale.reporting.result import Result
+from ltc_scale.report.curves import curves
+from ltc_scale.report.graph import embedding, heat_map, leanings
+from ltc_scale.report.mistakes import mistakes
+from ltc_scale.report.summary import Run
+from ltc_scale.runs.folder import Result
+from ltc_scale.runs.history import Record
 
 HEAT_MAP, EMBEDDING = "Heat map of the adjacency matrix", "t-SNE of features, coloured by domain"
 
@@ -153,5 +153,5 @@ def test_a_long_history_makes_no_larger_a_picture():
     history = [
         Record(step=n, progress=0, time=0, learning_rate=0, skipped_steps=0, loss=x) for n, x in enumerate(losses)
     ]
-    ((_, picture),) = curves([Run("run", None, "", {"data.target": "t"}, history, None)], {"run": "red"})["Losses"]
+    ((_, picture),) = curves([Run("run", None, "", Config(), history, None)], {"run": "red"})["Losses"]
     assert len(picture) < 20_000

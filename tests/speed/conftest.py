@@ -6,8 +6,8 @@ import pytest
 from ltc_scale.config.automatic import resolve
 from ltc_scale.config.loading import load_config
 from ltc_scale.data.task import open_task
+from ltc_scale.distributed.ranks import join_ranks
 from ltc_scale.training.assembly import assemble
-from ltc_scale.training.ranks import join_ranks
 
 
 @pytest.fixture

@@ -24,11 +24,16 @@ def compile_backbone(backbone):
         raise RuntimeError("no kernel\nimage")
     for layer in domain_norm.norm_layers(backbone):
         layer.by_chunks = layer.by_reduction
-    if fault == "wrong loss":
-        backbone.register_forward_hook(lambda module, inputs, features: 3 * features)
+    if fault == "wrong features":
+        backbone.register_forward_hook(lambda module, inputs, features: features.flip(0), prepend=True)
     if fault == "wrong gradient":
         next(backbone.parameters()).register_hook(torch.zeros_like)
 
 
-step.compile_backbone, step.compile_module = compile_backbone, id
+def compile_module(method):
+    if fault == "wrong loss":
+        method.settings = method.settings.model_copy(update={"edge_weight": 2})
+
+
+step.compile_backbone, step.compile_module = compile_backbone, compile_module
 trial.main()

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ltc_scale.training import assembly, capture
+from ltc_scale.training import acceleration, assembly
 from ltc_scale.training.rehearsal import FastPath
 
 
@@ -51,17 +51,17 @@ def install():
         with Noting():
             yield
 
-    torch.cuda.CUDAGraph, capture._side_stream = Graph, noting
+    torch.cuda.CUDAGraph, acceleration._side_stream = Graph, noting
     torch.cuda.graph_pool_handle = torch.cuda.synchronize = nullcontext
 
 
 def capture_on_cpu(rank):
     install()
     assembly.choose_path = lambda *_: FastPath(captured=True)
-    real = capture.CapturedStep.__call__
+    real = acceleration.CapturedStep.__call__
 
     def call(step, *inputs):
         print(f"replaying {len(step.parts)} parts", flush=True)
         return real(step, *inputs).clone()  # On a GPU, the copy to the host does this.
 
-    capture.CapturedStep.__call__ = call
+    acceleration.CapturedStep.__call__ = call

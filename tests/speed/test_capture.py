@@ -1,8 +1,8 @@
 import pytest
 
-from benchmarks.forked_job import ForkedJob
-from benchmarks.kill_points import differences
-from ltc_scale.reporting.result import Result
+from harness.forked_job import ForkedJob
+from harness.kills import differences
+from ltc_scale.runs.folder import Result
 from tests.speed.pretend_graphs import capture_on_cpu
 
 

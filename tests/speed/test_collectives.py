@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.traffic import HOP_SECONDS, PAYLOAD_SHARE, Transfer, count_transfers, projected_efficiency
+from benchmarks.traffic import HOP_SECONDS, PAYLOAD_SHARE, projected_efficiency
+from harness.transfers import Transfer, count_transfers
 
 
 def test_one_rank_sends_nothing(tiny, tmp_path):

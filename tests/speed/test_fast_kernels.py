@@ -9,7 +9,7 @@ from torch import nn
 
 from ltc_scale.backbones.small_maps import SmallMapConv, speed_up_small_maps
 from ltc_scale.method.products import linear
-from ltc_scale.training.compilation import use_compile_cache
+from ltc_scale.training.acceleration import use_compile_cache
 
 
 def with_gradients(output, inputs):
@@ -17,10 +17,10 @@ def with_gradients(output, inputs):
     return [output, *torch.autograd.grad(output, inputs, direction)]
 
 
-@pytest.mark.parametrize(("side", "stride", "bias"), [(3, 1, False), (7, 2, True), (1, 1, False)])
+@pytest.mark.parametrize(("side", "stride", "bias"), [(side, 1 + (side > 5), side == 7) for side in range(2, 11)])
 def test_the_convolution_for_small_maps_equals_the_plain_one(side, stride, bias):
     torch.manual_seed(0)
-    layer = nn.Conv2d(256, 8, 3, stride, 1, bias=bias).to(memory_format=torch.channels_last)
+    layer = nn.Conv2d(256, 256, 3, stride, 1, bias=bias).to(memory_format=torch.channels_last)
     maps = torch.randn(6, side, side, 256).bfloat16().permute(0, 3, 1, 2).requires_grad_()
     speed_up_small_maps(layer)
     assert type(layer) is SmallMapConv
@@ -28,7 +28,7 @@ def test_the_convolution_for_small_maps_equals_the_plain_one(side, stride, bias)
         outputs = layer(maps), nn.Conv2d.forward(layer, maps)
     assert outputs[0].is_contiguous(memory_format=torch.channels_last)
     found, expected = (with_gradients(output, [maps, *layer.parameters()]) for output in outputs)
-    torch.testing.assert_close(found, expected, rtol=0.02, atol=0.02)
+    assert all((ours - plain).norm() < 0.01 * plain.norm() for ours, plain in zip(found, expected, strict=True))
 
 
 def test_large_products_equal_torchs():

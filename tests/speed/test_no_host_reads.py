@@ -8,8 +8,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ltc_scale.training.plan import Cursor
-from ltc_scale.training.step import Notes
+from ltc_scale.metrics.recorder import Notes
+from ltc_scale.runs.checkpoints import Cursor
 
 aten = torch.ops.aten
 RECIPES = [
@@ -59,7 +59,7 @@ def test_a_step_reads_nothing_on_the_host(make_job, recipe):
     controls = torch.tensor([0.5, 1.0, 0.0, *Notes()], device=job.ranks.device)
     before = [parameter.clone() for parameter in job.learner.parameters()]
     with host_reads() as found:
-        job.step.run(*batch, controls)
+        job.step.run(batch.inputs, batch.labels, controls)
         job.average.update(job.average.every)
     assert not found
     assert not any(map(torch.equal, before, job.learner.parameters()))
@@ -70,10 +70,10 @@ def test_a_step_reads_nothing_on_the_host(make_job, recipe):
 def test_a_step_never_waits_for_the_gpu(make_job, recipe):
     job = make_job(*recipe)
     batches = job.batches(Cursor())
-    job.step(1, *next(batches), 0.5, 1.0, Notes())()
+    job.step(1, next(batches), 0.5, 1.0, Notes())()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        report = job.step(2, *next(batches), 0.5, 1.0, Notes())
+        report = job.step(2, next(batches), 0.5, 1.0, Notes())
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not report().skipped

@@ -9,9 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ltc_scale.data.pipeline import Loader
+from ltc_scale.metrics.recorder import Notes
 from ltc_scale.training import engine
 from ltc_scale.training.rehearsal import FastPath
-from ltc_scale.training.step import Notes, TrainingStep
+from ltc_scale.training.step import TrainingStep
 from tests.speed.test_no_host_reads import RECIPES
 
 
@@ -34,7 +35,7 @@ def step_on_meta(job, plant=id):
     bare = mock.Mock(module=learner, optimizer=optimizer, side_effect=learner, backward=torch.Tensor.backward)
     bare.step = optimizer.step
     step = TrainingStep(bare, job.config, replace(job.ranks, device=torch.device("meta")), FastPath())
-    inputs = [*step.example_batch(), torch.tensor([0.5, 1.0, 0.0, *Notes()], device="meta")]
+    inputs = [*step.example_batch()[:2], torch.tensor([0.5, 1.0, 0.0, *Notes()], device="meta")]
     plant(learner)
     with OneDevice():
         return step.run(*inputs)

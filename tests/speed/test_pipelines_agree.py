@@ -1,13 +1,13 @@
 """Other decoders and resamplers round differently, but must show the same views as DALI on a CPU."""
 
+import copy
 from dataclasses import replace
 
 import pytest
 import torch
 
-from benchmarks.speed.pillow_loader import pillow_batches
-from benchmarks.speed.workloads import domainnet_shards
-from ltc_scale.data.orders import plain_order
+from harness.pillow_loader import pillow_batches
+from harness.standins import domainnet_shards
 
 
 @pytest.fixture(scope="module")
@@ -18,21 +18,21 @@ def photos(tmp_path_factory):
 
 
 def first_batch(job, device, *, augment):
-    loader = replace(job.loader, device=torch.device(device))
-    order = job.orders.at(0) if augment else plain_order(job.roles.training[0], list(range(5)))
-    return next(loader.batches(lambda _: order, [0], job.orders.view_count, augment=augment))
+    source = copy.copy(job.source)
+    source.loader = replace(source.loader, device=torch.device(device))
+    return next(source.training([0])).inputs if augment else next(source.whole(job.roles.training[0].select(slice(5))))
 
 
 def levels_apart(job, found, expected):
     """The differences [views, values], in 255ths."""
-    assert found.labels.tolist() == expected.labels.tolist()
-    assert found.images.stride() == expected.images.stride()
-    return 255 * job.loader.std[0] * (found.images.cpu() - expected.images).abs().flatten(1)
+    assert found.stride() == expected.stride()
+    return 255 * job.backbone.std[0] * (found.cpu() - expected).abs().flatten(1)
 
 
 def test_the_baselines_loader_shows_the_same_views(make_job, photos):
     job = make_job(*photos)
-    found = next(pillow_batches(job.orders, job.loader, job.ranks, pinned=True))
+    found, labels, _ = next(pillow_batches(job.source, job.ranks, pinned=True))
+    assert torch.equal(labels, next(job.source.training([0])).labels)
     # The median, as Pillow fills the corners that a warp leaves with black, where DALI repeats the border.
     assert levels_apart(job, found, first_batch(job, "cpu", augment=True)).quantile(0.5, dim=1).max() < 3
 
@@ -42,5 +42,5 @@ def test_the_baselines_loader_shows_the_same_views(make_job, photos):
 def test_the_gpu_shows_the_same_views(make_job, photos, augment):
     job = make_job(*photos)
     found = first_batch(job, job.ranks.device, augment=augment)
-    assert found.images.is_cuda and found.labels.is_cuda
+    assert found.is_cuda
     assert levels_apart(job, found, first_batch(job, "cpu", augment=augment)).mean(1).max() < 3

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.forked_job import ForkedJob
-from benchmarks.kill_points import differences
-from ltc_scale.reporting.result import Result
+from harness.forked_job import ForkedJob
+from harness.kills import differences
+from ltc_scale.runs.folder import Result
 from ltc_scale.training import rehearsal
 from tests.faults import injected
 
@@ -55,6 +55,7 @@ REASONS = {
     "crash": "was killed by SIGABRT",
     "silent exit": "failed: exit status 3",
     "error": "failed: RuntimeError: no kernel image",
+    "wrong features": "failed: the features differ",
     "wrong loss": "failed: the losses differ",
     "wrong gradient": "failed: the gradients of backbone.0 differ",
 }

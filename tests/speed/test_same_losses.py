@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from benchmarks.speed.plain_step import PlainStep, Style
-from ltc_scale.training.plan import Cursor
-from ltc_scale.training.step import Notes
+from harness.plain_step import PlainStep, Style
+from ltc_scale.metrics.recorder import Notes
+from ltc_scale.runs.checkpoints import Cursor
 
 # The clipping is low enough to act, and the images plain enough to learn from in so few steps.
 RECIPE = (
@@ -27,7 +27,7 @@ def tuned_step(job):
     job.step.prepare()
 
     def step(batch, progress, rate_factor):
-        return job.step(1, *batch, progress, rate_factor, Notes())().losses
+        return job.step(1, batch, progress, rate_factor, Notes())().losses
 
     return step
 

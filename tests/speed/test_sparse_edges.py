@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from ltc_scale.method.edges import Edges, adjacency_blocks, prototype_edges
-from ltc_scale.method.losses import global_relation_loss
+from ltc_scale.method.ltc.edges import Edges, adjacency_blocks, prototype_edges
+from ltc_scale.method.ltc.losses import global_relation_loss
 
 DOMAINS, CLASSES = 3, 20
 

@@ -19,11 +19,10 @@ from ltc_scale import cli
 from ltc_scale.config.automatic import resolve
 from ltc_scale.config.loading import load_config
 from ltc_scale.data.task import open_task
-from ltc_scale.reporting.result import Result
-from ltc_scale.sweep import local, plan
+from ltc_scale.runs.folder import Result, RunCard
+from ltc_scale.sweep import launching, plan
 from ltc_scale.sweep.definition import SWEEPS, read_sweep
 from ltc_scale.sweep.table import Entry
-from ltc_scale.training.run_folder import RunCard
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs" / "sweeps.md").read_text()
@@ -64,8 +63,8 @@ def trainer(monkeypatch, finished_run):
             return subprocess.Popen(["true"])
 
     stand_in = Trainer()
-    monkeypatch.setattr(local, "_start", stand_in.start)
-    monkeypatch.setattr(local, "POLL_SECONDS", 0.005)
+    monkeypatch.setattr(launching, "_start", stand_in.start)
+    monkeypatch.setattr(launching, "POLL_SECONDS", 0.005)
     return stand_in
 
 

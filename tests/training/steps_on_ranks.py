@@ -8,9 +8,9 @@ import torch
 from ltc_scale.config.automatic import resolve
 from ltc_scale.config.loading import load_config
 from ltc_scale.data.task import open_task
+from ltc_scale.distributed.ranks import join_ranks
+from ltc_scale.metrics.recorder import Notes
 from ltc_scale.training.assembly import assemble
-from ltc_scale.training.ranks import join_ranks
-from ltc_scale.training.step import Notes
 
 JOINED_BATCH, STEPS = 8, 4
 
@@ -30,9 +30,9 @@ def steps(ranks, settings):
     # Class 2 is on the last rank only, and class 3 on none.
     labels = torch.tensor([0, 1, 0, 1, 1, 0, 2, 2])[ranks.rank * own :][:own]
     positions = range(ranks.rank * own, STEPS * JOINED_BATCH, JOINED_BATCH)
-    for step, (images, true) in enumerate(job.loader.batches(job.orders.at, positions, 4 * own, augment=True)):
+    for step, batch in enumerate(job.source.training(positions)):
         # A rate of 0: Adam's first steps would blow rounding in a tiny gradient up to the size of the rate.
-        report = job.step(step, images, labels.repeat(len(true) // own), 0.5, 0.0, Notes())()
+        report = job.step(step, batch._replace(labels=labels.repeat(len(batch.labels) // own)), 0.5, 0.0, Notes())()
         state = {name: buffer.clone() for name, buffer in job.learner.method.named_buffers()}
         yield {"losses": report.losses, "gradients": dict(gradients), "state": state}
 

@@ -4,9 +4,10 @@ from hypothesis import strategies as st
 
 from ltc_scale.config.automatic import resolve
 from ltc_scale.config.loading import load_config
-from ltc_scale.training.plan import Cursor, Plan
+from ltc_scale.runs.checkpoints import Cursor
+from ltc_scale.training.plan import Plan
 
-DOMAINNET = load_config("domainnet_r101").train
+DOMAINNET = resolve(load_config("domainnet_r101"), gpu=True).train
 LARGEST_DOMAIN = 120_906
 
 

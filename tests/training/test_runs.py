@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 
-from ltc_scale.reporting.history import read_history
-from tests.conftest import CLASSES
+from ltc_scale.data.manifest import Manifest
+from ltc_scale.inference.evaluation import evaluate
+from ltc_scale.runs.history import read_history
+from tests.conftest import CLASSES, ROOT
 
 SEVERAL_RUNS = """
 import json, multiprocessing, sys
@@ -73,12 +75,15 @@ def test_every_baseline_and_the_papers_settings_learn_on_the_same_loop(run_ranks
     }
 
 
-def test_ranks_score_each_image_exactly_once(run_ranks, tiny, tmp_path):
+def test_two_ranks_score_as_evaluate_does_alone(run_ranks, shards, tiny, tmp_path):
     run_ranks(2, "launch/train.py", *tiny, "train.steps=4", f"run.dir={tmp_path}")
     result = result_of(tmp_path)
-    right = result["target_accuracy"] / 100 * 23
+    for domain, accuracy in [("red", result["target_accuracy"]), *result["source_accuracy"].items()]:
+        assert (
+            evaluate(tmp_path / "model", shards, Manifest.load(shards), domain, None, "cpu").confusion.accuracy()
+            == accuracy
+        )
     assert result["target_images"] == 23
-    assert right == pytest.approx(round(right))
     assert len(result["graph_digests"]) == 2 and len(set(result["graph_digests"])) == 1
 
 
@@ -90,3 +95,10 @@ def test_a_run_killed_in_its_final_evaluation_ends_whole(finished_run, run_ranks
     assert [record.step for record in history] == list(range(1, 41))
     assert (result_of(run)["resumed_from"], history[-1].accuracy["red"]) == (40, result_of(run)["target_accuracy"])
     assert (run / "model/model.json").read_bytes() == (finished_run / "model/model.json").read_bytes()
+
+
+def test_the_papers_preset_keeps_its_loss_curve(run_ranks, tiny, tmp_path):
+    run_ranks(1, "launch/train.py", "--config=paper/digits5", *tiny, "train.steps=12", f"run.dir={tmp_path}")
+    stored = json.loads((ROOT / "tests/stored/paper-losses.json").read_text())
+    found = [record.losses for record in read_history(tmp_path / "metrics.jsonl")]
+    assert found == [pytest.approx(losses, rel=5e-3, abs=1e-4) for losses in stored]

@@ -1,15 +1,15 @@
 import pytest
 
 from ltc_scale.config.loading import load_config
+from ltc_scale.data.task import open_task
 from ltc_scale.errors import UserError
-from ltc_scale.training.run_folder import RunCard, claim
+from ltc_scale.runs.folder import RunCard, RunFolder
 
 
-def test_a_weights_file_may_move_or_go_but_not_change(tmp_path):
+def test_a_weights_file_may_move_or_go_but_not_change(shards, tmp_path):
     def start(weights):
-        claim(
-            tmp_path / "run", RunCard(data_checksum="0", config=load_config(None, [f"model.pretrained={weights}"]))
-        ).release()
+        config = load_config(None, [f"model.pretrained={weights}"])
+        RunFolder(tmp_path / "run").claim(RunCard.of(config, open_task(shards, "red", None))).release()
 
     for name, content in [("first", "a"), ("moved", "a"), ("other", "b")]:
         (tmp_path / name).write_text(content)

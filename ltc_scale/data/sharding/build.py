@@ -7,19 +7,15 @@ from itertools import chain
 from pathlib import Path
 
 from ltc_scale.data.manifest import Manifest
+from ltc_scale.data.sharding import MAX_UNREADABLE_PERCENT, SHORTER_SIDE
 from ltc_scale.data.sharding.catalogue import Catalogue, Plan
-from ltc_scale.data.sharding.defaults import MAX_UNREADABLE_PERCENT, SHORTER_SIDE
-from ltc_scale.data.sharding.output import Journal, claimed, refuse_foreign, remove_leftovers, split_stem
-from ltc_scale.data.sharding.progress import Progress
-from ltc_scale.data.sharding.records import make_record
+from ltc_scale.data.sharding.output import Journal, Progress, claimed, refuse_foreign, remove_leftovers, split_stem
 from ltc_scale.data.sharding.sources import read_source
-from ltc_scale.data.sharding.splits import SplitWriter
-from ltc_scale.data.sharding.summary import summarise
-from ltc_scale.data.sharding.unreadable import account_for_unreadable
-from ltc_scale.data.sharding.workers import Workers
+from ltc_scale.data.sharding.splits import SplitWriter, make_record
+from ltc_scale.data.sharding.summary import account_for_unreadable, summarise
 from ltc_scale.errors import UserError
-
-MAX_WORKERS = 1024
+from ltc_scale.images.finding import check_options
+from ltc_scale.images.workers import Workers
 
 
 def build_shards(
@@ -44,7 +40,9 @@ def build_shards(
         ...
         build_shards(catalogue, out, quiet=True)
     """
-    _check_options(shorter_side, max_unreadable_percent, workers)
+    if shorter_side < 1:
+        raise UserError(f"--shorter-side is {shorter_side}. Give a positive number of pixels.")
+    check_options(max_unreadable_percent, workers)
     out, progress = Path(out), Progress(quiet)
     try:
         refuse_foreign(out)
@@ -71,15 +69,6 @@ def build_shards(
     if not quiet:
         print(summarise(out, manifest, [*plan.notes, *unreadable]))
     return manifest
-
-
-def _check_options(shorter_side: int, max_unreadable_percent: float, workers: int | None) -> None:
-    if shorter_side < 1:
-        raise UserError(f"--shorter-side is {shorter_side}. Give a positive number of pixels.")
-    if not 0 <= max_unreadable_percent <= 100:
-        raise UserError(f"--max-unreadable is {max_unreadable_percent:g}. Give a percentage from 0 to 100.")
-    if workers is not None and not 1 <= workers <= MAX_WORKERS:
-        raise UserError(f"--workers is {workers}. Give a number from 1 to {MAX_WORKERS:,}.")
 
 
 def _take_over_earlier_run(

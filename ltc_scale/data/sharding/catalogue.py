@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from ltc_scale.data.manifest import UNLABELLED
 from ltc_scale.data.sharding.files import ImageFile
 from ltc_scale.errors import UserError, suggest
+from ltc_scale.text import name_key, printable, some
 
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -70,21 +70,6 @@ class Catalogue:
                 numbered = (Sample(file, labels.get(name, UNLABELLED)) for file, name in entries)
                 samples[printable(domain), split] = sorted(numbered, key=_shuffled)
         return Plan([printable(name) for name in classes], [printable(name) for name in domains], samples, notes)
-
-
-def name_key(name: str) -> str:
-    """Equal for names that differ only in case, Unicode form, or space against underscore."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
-
-
-def printable(name: str) -> str:
-    """File names need not be valid Unicode; JSON and terminals need it."""
-    return unicodedata.normalize("NFC", name).encode(errors="backslashreplace").decode()
-
-
-def some(names: Collection[str], limit: int = 8) -> str:
-    shown = ", ".join(list(names)[:limit])
-    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
 
 
 def _train_and_test(domain: str, splits: dict[str, list[Entry]], notes: list[str]) -> dict[str, list[Entry]]:

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ltc_scale.data.images import UnreadableImageError
 from ltc_scale.errors import UserError
+from ltc_scale.images.cleaning import UnreadableImageError
 
 MAX_FILE_BYTES = 2**29
 

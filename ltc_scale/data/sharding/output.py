@@ -1,21 +1,43 @@
-"""The output folder: whose it is, and the journal from which an interrupted run goes on."""
+"""Sharding's output: progress bars, whose the folder is, and the journal from which an interrupted run goes on."""
 
-import hashlib
 import re
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
 from pydantic import BaseModel
+from tqdm import tqdm
 
-from ltc_scale.data.images import is_junk
 from ltc_scale.data.manifest import Manifest, StoredFile
 from ltc_scale.errors import UserError
+from ltc_scale.images.finding import is_junk
 from ltc_scale.locking import FolderLock
-from ltc_scale.storage import Document
+from ltc_scale.storage import Document, file_sha256
+from ltc_scale.text import safe_name
 
 DOWNLOADS = "downloads"
 _LOCK = ".ltc-scale-shard.lock"
 _SPLIT_FILE = re.compile(r"\.?\d{2,}-[\w-]*-(train|test)(-\d{5,}\.tar|\.npy)(\.partial)?")
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Bars that suit a terminal and a job's log alike."""
+
+    quiet: bool
+
+    def bar(self, description: str, total: int | None, *, done: int = 0, unit: str = " images") -> tqdm:
+        return tqdm(
+            desc=description,
+            total=total,
+            initial=done,
+            unit=unit,
+            unit_scale=unit == "B",
+            disable=self.quiet,
+            mininterval=0.2 if sys.stderr.isatty() else 10,
+            dynamic_ncols=True,
+        )
 
 
 class FinishedTar(BaseModel):
@@ -59,12 +81,11 @@ def claimed(out: Path) -> FolderLock:
 
 def split_stem(domain_number: int, domain: str, split: str) -> str:
     """Safe in any file system and shell. The number keeps apart domains whose names reduce to the same."""
-    return f"{domain_number:02d}-{re.sub(r'[^A-Za-z0-9_-]', '_', domain)[:40]}-{split}"
+    return f"{domain_number:02d}-{safe_name(domain, '[^A-Za-z0-9_-]', 40)}-{split}"
 
 
 def describe(path: Path) -> StoredFile:
-    with path.open("rb") as file:
-        return StoredFile(path=path.name, sha256=hashlib.file_digest(file, "sha256").hexdigest(), bytes=file.tell())
+    return StoredFile(path=path.name, sha256=file_sha256(path), bytes=path.stat().st_size)
 
 
 def is_intact(out: Path, file: StoredFile) -> bool:

@@ -1,4 +1,7 @@
-"""Writing one split's tars and index, from the start or from where an earlier run stopped."""
+"""Writing one split's tars and index, from the start or from where an earlier run stopped.
+
+Workers turn samples into blocks of a tar, which leaves the parent only the writing.
+"""
 
 import hashlib
 import io
@@ -8,18 +11,69 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ltc_scale.data.manifest import INDEX_FIELDS, UNLABELLED, Split, StoredFile
-from ltc_scale.data.sharding.catalogue import Sample, printable
+from ltc_scale.data.sharding.catalogue import Sample
 from ltc_scale.data.sharding.output import FinishedTar, describe, is_intact
-from ltc_scale.data.sharding.records import END_OF_TAR, IMAGE_OFFSET, Record, Refusal, read_stamp
-from ltc_scale.data.sharding.workers import Workers
-from ltc_scale.storage import write_whole
+from ltc_scale.images.cleaning import UnreadableImageError, image_to_store
+from ltc_scale.images.workers import Workers
+from ltc_scale.storage import replacing, write_whole
+from ltc_scale.text import printable
 
+IMAGE_OFFSET = tarfile.BLOCKSIZE
+"""The image is a record's first member, so only its header comes before it."""
+END_OF_TAR = bytes(2 * tarfile.BLOCKSIZE)
 TAR_BYTES = 64_000_000
 TAR_IMAGES = 2000
+
+
+class TarRecord(NamedTuple):
+    stamp: bytes
+    blocks: bytes
+    image_size: int
+    image_crc32: int
+
+
+class Refusal(NamedTuple):
+    stamp: bytes
+    reason: str
+
+
+def make_record(numbered: tuple[int, Sample], shorter_side: int) -> TarRecord | Refusal:
+    position, sample = numbered
+    content = None
+    try:
+        content = sample.file.read()
+        image = image_to_store(content, shorter_side)
+    except UnreadableImageError as error:
+        return Refusal(_stamp(sample, content), str(error))
+    # Keys are numbers, so no name that a user chose reaches the tar's headers.
+    members = {image.extension: image.content, "txt": printable(sample.file.path).encode()}
+    if sample.label != UNLABELLED:
+        members["cls"] = b"%d" % sample.label
+    blocks = b"".join(_member(f"{position:09d}.{extension}", data) for extension, data in members.items())
+    return TarRecord(_stamp(sample, content), blocks, len(image.content), zlib.crc32(image.content))
+
+
+def read_stamp(sample: Sample) -> bytes:
+    """All of a sample that its record depends on, found without decoding it."""
+    try:
+        return _stamp(sample, sample.file.read())
+    except UnreadableImageError:
+        return _stamp(sample, None)
+
+
+def _stamp(sample: Sample, content: bytes | None) -> bytes:
+    return ascii((sample.file.path, sample.label, content and (len(content), zlib.crc32(content)))).encode()
+
+
+def _member(name: str, data: bytes) -> bytes:
+    header = tarfile.TarInfo(name)
+    header.size = len(data)
+    return header.tobuf(tarfile.USTAR_FORMAT) + data + bytes(-len(data) % tarfile.BLOCKSIZE)
 
 
 class SplitWriter:
@@ -52,7 +106,7 @@ class SplitWriter:
     def remaining(self) -> Iterator[tuple[int, Sample]]:
         return islice(enumerate(self.samples), self.done, None)
 
-    def write(self, results: Iterator[Record | Refusal], advance: Callable[[int], object]) -> Iterator[None]:
+    def write(self, results: Iterator[TarRecord | Refusal], advance: Callable[[int], object]) -> Iterator[None]:
         """Take the results for the remaining samples, yielding after each tar so that the caller can note it."""
         while self.done < len(self.samples):
             self._write_tar(islice(results, len(self.samples) - self.done), advance)
@@ -70,12 +124,11 @@ class SplitWriter:
         labelled = int((index["label"] != UNLABELLED).sum())
         return Split(images=len(index), labelled=labelled, index=describe(path), shards=shards)
 
-    def _write_tar(self, results: Iterator[Record | Refusal], advance: Callable[[int], object]) -> None:
+    def _write_tar(self, results: Iterator[TarRecord | Refusal], advance: Callable[[int], object]) -> None:
         path = self.out / f"{self.stem}-{len(self.tars):05d}.tar"
-        unfinished = path.with_name(f".{path.name}.partial")
         rows, stamps, unreadable = [], [], []
         checksum = hashlib.sha256()
-        with unfinished.open("wb") as file:
+        with replacing(path) as file:
             for position, result in enumerate(results, self.done):
                 sample = self.samples[position]
                 stamps.append(result.stamp)
@@ -91,10 +144,7 @@ class SplitWriter:
                     break
             file.write(END_OF_TAR)
             checksum.update(END_OF_TAR)
-            file.flush()
-            os.fsync(file.fileno())
             stored = StoredFile(path=path.name, bytes=file.tell(), sha256=checksum.hexdigest())
-        unfinished.replace(path)
         stop, digest = self.done + len(stamps), self._source_digest(stamps)
         self.rows.append(np.array(rows, INDEX_FIELDS))
         self.tars.append(FinishedTar(file=stored, stop=stop, source_digest=digest, unreadable=unreadable))

@@ -1,17 +1,24 @@
-"""The table and notes with which sharding ends."""
+"""What sharding ends with: a table, notes, and the list of unreadable files."""
 
 from pathlib import Path
 
 import numpy as np
+from tabulate import tabulate
 
 from ltc_scale.data.manifest import UNLABELLED, Manifest, Split
-from ltc_scale.data.sharding.catalogue import printable, some
+from ltc_scale.data.sharding.splits import SplitWriter
+from ltc_scale.errors import UserError
+from ltc_scale.images.finding import describe_share, limit_share
+from ltc_scale.storage import write_whole
+from ltc_scale.text import printable, some
 
 HEADINGS = ["domain", "split", "images", "labelled", "classes", "images a class", "MB"]
+LIST_FILE = "unreadable.txt"
+SHOWN = 10
 
 
 def summarise(out: Path, manifest: Manifest, notes: list[str]) -> str:
-    rows, remarks = [HEADINGS], []
+    rows, remarks = [], []
     for domain in manifest.domains:
         for name, split in manifest.splits[domain].items():
             labels = np.load(out / split.index.path)["label"]
@@ -22,7 +29,8 @@ def summarise(out: Path, manifest: Manifest, notes: list[str]) -> str:
         remarks.append("There is one domain only. Training needs sources and a target.")
     images = sum(split.images for splits in manifest.splits.values() for split in splits.values())
     closing = f"{out} is ready. Images: {images:,}; domains: {len(manifest.domains)}; classes: {len(manifest.classes)}."
-    return printable("\n".join([*_aligned(rows), "", *remarks, *notes, closing]))
+    table = tabulate(rows, HEADINGS, "plain", disable_numparse=True, colalign=["left"] * 2 + ["right"] * 5)
+    return printable("\n".join([table, "", *remarks, *notes, closing]))
 
 
 def _figures(split: Split, present: np.ndarray) -> list[str]:
@@ -44,9 +52,22 @@ def _remarks(title: str, split: Split, counts: dict[str, int]) -> list[str]:
     return remarks
 
 
-def _aligned(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>>>>", widths, strict=True))
-        for row in rows
-    ]
+def account_for_unreadable(out: Path, writers: dict[tuple[str, str], SplitWriter], max_percent: float) -> list[str]:
+    """List them in `out` and return the note about them, if any; too many are an error."""
+    lines = sorted(
+        f"{path}: {reason}" for writer in writers.values() for tar in writer.tars for path, reason in tar.unreadable
+    )
+    if not lines:
+        (out / LIST_FILE).unlink(missing_ok=True)
+        return []
+    write_whole(out / LIST_FILE, "".join(f"{line}\n" for line in lines).encode())
+    total = sum(len(writer.samples) for writer in writers.values())
+    share = describe_share(len(lines), total)
+    listing = "".join(f"\n  {line}" for line in lines[:SHOWN]) + f"\n  The whole list is in {out / LIST_FILE}."
+    for (domain, split), writer in writers.items():
+        if not any(len(rows) for rows in writer.rows):
+            raise UserError(
+                f"No {split} image of '{domain}' can be read. Mend or remove them. Unreadable are {share}:{listing}"
+            )
+    limit_share(len(lines), total, max_percent, listing)
+    return [f"Left out as unreadable, {share}:{listing}"]

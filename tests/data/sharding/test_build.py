@@ -19,8 +19,8 @@ from ltc_scale.data.sharding import output, splits
 from ltc_scale.data.sharding.build import build_shards
 from ltc_scale.data.sharding.catalogue import Catalogue
 from ltc_scale.data.sharding.files import MemoryFile
-from ltc_scale.data.sharding.workers import Workers
 from ltc_scale.errors import UserError
+from ltc_scale.images.workers import Workers
 
 PATHS = [f"{domain}/{name}/{name}{number}.png" for domain in "ab" for name in ("cat", "dog") for number in range(5)]
 KILLED_IN_THIRD_TAR = """

@@ -4,23 +4,23 @@ import sys
 
 import pytest
 
+from ltc_scale.cli import shard as shard_command
 from ltc_scale.data.manifest import Manifest
-from ltc_scale.data.sharding import command
 from ltc_scale.errors import UserError
 
 HELP = """
 import argparse, sys
-from ltc_scale.data.sharding import command
+from ltc_scale.cli import shard
 parser = argparse.ArgumentParser()
-command.add_arguments(parser)
+shard.shard_arguments(parser)
 print(parser.format_help(), sorted({"PIL", "numpy", "pydantic", "torch", "tqdm"} & set(sys.modules)))
 """
 
 
 def run(*words):
     parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    command.run(parser.parse_args(map(str, words)))
+    shard_command.shard_arguments(parser)
+    shard_command.shard(parser.parse_args(map(str, words)))
 
 
 def test_help_names_the_recipes_and_imports_nothing_heavy():

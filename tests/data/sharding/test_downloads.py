@@ -11,8 +11,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from ltc_scale.data.manifest import Manifest
-from ltc_scale.data.sharding import download
-from ltc_scale.data.sharding.defaults import recipe_files
+from ltc_scale.data.sharding import recipe_files
+from ltc_scale.data.sharding.sources import download
 from ltc_scale.errors import UserError
 
 DOMAINS = ["clipart", "infograph", "painting", "quickdraw", "real", "sketch"]

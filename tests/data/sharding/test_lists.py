@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ltc_scale.data.manifest import Manifest
-from ltc_scale.data.sharding.lists import read_list
+from ltc_scale.data.sharding.sources.lists import read_list
 from ltc_scale.errors import UserError
 
 

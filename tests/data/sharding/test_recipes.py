@@ -7,7 +7,7 @@ from PIL import Image
 from scipy.io import savemat
 
 from ltc_scale.data.manifest import Manifest
-from ltc_scale.data.sharding.defaults import recipe_files
+from ltc_scale.data.sharding import recipe_files
 from ltc_scale.errors import UserError
 
 DIGITS = np.arange(10)

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ltc_scale.data.sharding.catalogue import Catalogue
-from ltc_scale.data.sharding.spreadsheet import add_spreadsheet
+from ltc_scale.data.sharding.sources.spreadsheet import add_spreadsheet
 from ltc_scale.errors import UserError
 
 HEADER = "path,domain,label\n"

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.standins import KILOBYTES, write_standins
+from harness.standins import KILOBYTES, write_standins
 from ltc_scale.data.manifest import Manifest
 
 

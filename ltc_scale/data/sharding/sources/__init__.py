@@ -1,0 +1,48 @@
+"""Telling what kind of source was given, and reading it."""
+
+from pathlib import Path
+
+from ltc_scale.data.sharding import recipe_files
+from ltc_scale.data.sharding.catalogue import Catalogue
+from ltc_scale.data.sharding.output import Progress
+from ltc_scale.data.sharding.sources.download import RecipeInputs
+from ltc_scale.data.sharding.sources.own_folder import add_own_folder
+from ltc_scale.data.sharding.sources.public_sets import add_public_set
+from ltc_scale.data.sharding.sources.recipe import load_recipe
+from ltc_scale.data.sharding.sources.spreadsheet import add_spreadsheet
+from ltc_scale.errors import UserError, suggest
+
+_ARCHIVES = {".zip", ".tar", ".gz", ".tgz", ".xz", ".bz2", ".7z", ".rar"}
+_WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods", ".numbers"}
+
+
+def read_source(source: str | Path, at_hand: Path | None, out: Path, overwrite: bool, progress: Progress) -> Catalogue:
+    catalogue, path, recipes = Catalogue(), Path(source), recipe_files()
+    suffix = path.suffix.lower()
+    if at_hand and not at_hand.exists():
+        raise UserError(f"--from {at_hand} does not exist. Check the path.")
+    if isinstance(source, str) and source in recipes:
+        if not at_hand and path.is_dir() and not out.resolve().is_relative_to(path.resolve()):
+            raise UserError(
+                f"'{source}' is both a recipe and a folder here. Add --from {source} to follow the recipe with "
+                f"that folder's files, or write ./{source} to read it as a folder of your own."
+            )
+        path, suffix = recipes[source], ".json"
+
+    if path.is_dir():
+        add_own_folder(catalogue, path, at_hand)
+    elif not path.is_file():
+        raise UserError(
+            f"'{source}' is no folder, file or recipe. Check the path. Recipes: {suggest(path.name, recipes)}"
+        )
+    elif suffix == ".json":
+        add_public_set(catalogue, load_recipe(path), RecipeInputs(at_hand, out, overwrite, progress, catalogue.notes))
+    elif suffix in _ARCHIVES:
+        raise UserError(f"{path} is an archive. Unpack it and give the folder.")
+    elif suffix in _WORKBOOKS:
+        raise UserError(f"{path} is a workbook. Save its sheet as 'CSV UTF-8' and give that file.")
+    else:
+        add_spreadsheet(catalogue, path, at_hand or path.parent)
+    if not catalogue.entries:
+        raise UserError(f"{path} holds no images inside folders. Arrange them as DOMAIN/CLASS/IMAGE.")
+    return catalogue

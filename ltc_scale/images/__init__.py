@@ -1,0 +1,1 @@
+"""Finding, cleaning and decoding image files: what `shard` and `predict` share."""

@@ -1,0 +1,217 @@
+"""Cleaning image files. Sharding and prediction both use this, so they see the same pixels."""
+
+import io
+import math
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from ltc_scale.errors import UserError
+
+MAX_PIXELS = 120_000_000
+MAX_ASPECT = 4
+"""A stored image's longer side is at most this many times the cap on its shorter side."""
+JPEG_QUALITY = 90
+RESAMPLING = Image.Resampling.HAMMING
+"""Antialiased, and about as sharp as bicubic when reducing, with half the taps."""
+
+# MAX_PIXELS takes the place of this warning.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+# Warnings about damaged EXIF name no file, and the image is used all the same.
+warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")
+
+Image.init()
+# Pillow hands EPS to Ghostscript, which would run it as a program. The others it recognises but cannot decode.
+FORMATS = [name for name in Image.ID if name not in {"EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}]
+FORMATS.sort(key=lambda name: name not in ("JPEG", "PNG"))  # They are tried in order.
+_JPEG_FORMATS = ("JPEG", "MPO")
+_JPEG_SEGMENT = re.compile(rb"\xff[\xc0-\xc2\xc4\xda\xdb\xdd\xe0-\xef\xfe]")
+_JPEG_END_OF_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7]")
+# ImageOps.exif_transpose also rewrites the other tags, and fails on a sound photo if one of them is malformed.
+_TURNS: dict[int | None, Image.Transpose] = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class UnreadableImageError(UserError):
+    """An image that cannot be used. The message is the reason alone: the caller knows which file it gave."""
+
+
+class StoredImage(NamedTuple):
+    content: bytes
+    extension: str
+
+
+def open_image(source: str | Path | bytes, shorter_side: int | None = None) -> Image.Image:
+    """A file as upright 8-bit RGB. With `shorter_side`, a JPEG may come back reduced, though not below that."""
+    with _opened(source) as image:
+        if shorter_side:
+            image.draft(None, (shorter_side, shorter_side))
+        return clean_image(image)
+
+
+def clean_image(image: Image.Image) -> Image.Image:
+    """An upright 8-bit RGB copy, with transparency laid on white."""
+    with _as_unreadable():
+        _refuse_oversized(image)
+        clean = _upright_opaque(image).convert("RGB")
+    clean.info = {}  # With its orientation tag, a second cleaning would turn it again.
+    return clean
+
+
+def image_to_store(content: bytes, shorter_side: int) -> StoredImage:
+    """A file as a clean JPEG or PNG of capped size. One that is so already keeps its bytes."""
+    with _opened(content) as image:
+        scale = min(1, shorter_side / min(image.size), MAX_ASPECT * shorter_side / max(image.size))
+        if scale == 1 and _is_clean(image, content):
+            # Decoding proves the file whole. A JPEG at an eighth of its size still reads every byte.
+            image.draft(None, (1, 1))
+            image.load()
+            return StoredImage(content, "png" if image.format == "PNG" else "jpg")
+
+        full_size = image.size
+        image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
+        clean = _upright_opaque(image)
+        lossless = image.format not in _JPEG_FORMATS and (scale == 1 or _is_line_art(clean))
+        short, long = (max(1, round(side * scale)) for side in sorted(full_size))
+        size = (long, short) if clean.width > clean.height else (short, long)
+        return _encode(clean.resize(size, RESAMPLING, reducing_gap=2), lossless)
+
+
+def square(clean: Image.Image, side: int) -> np.ndarray:
+    """As the network sees it: whole, squashed as in training's scoring. uint8, [side, side, 3]."""
+    return np.asarray(clean.resize((side, side), Image.Resampling.BILINEAR))
+
+
+def square_of_file(path: str | Path, side: int, shorter_side: int) -> np.ndarray | str:
+    """The square, or the reason why the file cannot be read."""
+    try:
+        return square(open_image(path, shorter_side), side)
+    except UnreadableImageError as error:
+        return str(error)
+
+
+@contextmanager
+def _as_unreadable() -> Iterator[None]:
+    try:
+        yield
+    except (UnreadableImageError, MemoryError):
+        raise
+    except UnidentifiedImageError:
+        raise UnreadableImageError("not an image in a format that Pillow reads") from None
+    except Image.DecompressionBombError:
+        raise UnreadableImageError(f"over the limit of {MAX_PIXELS:,} pixels") from None
+    except Exception as error:  # Pillow's decoders raise almost any type on a damaged file.
+        raise UnreadableImageError(getattr(error, "strerror", None) or f"damaged: {error}") from None
+
+
+@contextmanager
+def _opened(source: str | Path | bytes) -> Iterator[Image.Image]:
+    with _as_unreadable(), io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
+        if not file.read(1):
+            raise UnreadableImageError("empty file")
+        with Image.open(file, formats=FORMATS) as image:
+            _refuse_oversized(image)
+            yield image
+
+
+def _refuse_oversized(image: Image.Image) -> None:
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+
+
+def _is_clean(image: Image.Image, content: bytes) -> bool:
+    """Whether every decoder gives this file's pixels as they are meant, and it carries little besides them."""
+    if image.mode not in ("RGB", "L") or len(content) > 4 * image.width * image.height + 2**16:
+        return False
+    if image.format == "JPEG":
+        plain = _segments_join_up(content)
+    elif image.format == "PNG":
+        bit_depth = content[24]
+        plain = bit_depth == 8 and not {"transparency", "loop"} & image.info.keys() and _checksums_hold(content)
+    else:
+        return False
+    return plain and _orientation(image) == 1
+
+
+def _segments_join_up(jpeg: bytes) -> bool:
+    """Pillow skips stray bytes between a JPEG's segments; DALI refuses the file."""
+    position = 2
+    while _JPEG_SEGMENT.match(jpeg, position):
+        is_scan = jpeg[position + 1] == 0xDA
+        position += 2 + int.from_bytes(jpeg[position + 2 : position + 4])
+        if is_scan and (marker := _JPEG_END_OF_SCAN.search(jpeg, position)):
+            position = marker.start()
+    return jpeg[position:] == b"\xff\xd9"
+
+
+def _checksums_hold(png: bytes) -> bool:
+    """Pillow decodes a PNG with a wrong checksum or no end marker; libpng, which DALI uses, refuses it."""
+    try:
+        Image.open(io.BytesIO(png), formats=["PNG"]).verify()
+    except (SyntaxError, OSError):
+        return False
+    return png.endswith(b"IEND\xaeB`\x82")
+
+
+def _orientation(image: Image.Image) -> int | None:
+    """None if the metadata is damaged, which says nothing against the pixels."""
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except Exception:
+        return None
+
+
+def _upright_opaque(image: Image.Image) -> Image.Image:
+    """As RGB, or as L if it is grey, which is a third of the work to resize and store."""
+    image.load()
+    if (orientation := _orientation(image)) in _TURNS:
+        image = image.transpose(_TURNS[orientation])
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _eight_bit(image)
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if not image.has_transparency_data:
+        return image if image.mode == mode else image.convert(mode)
+    layer = image.convert("RGBA")
+    ground = Image.new("RGB", image.size, "white")
+    ground.paste(layer, mask=layer)
+    return ground.convert(mode)
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Integers run from 0 to 65,535 and floats from 0 to 1; values beyond that widen the range."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+    low, high = min(0, values.min()), max(1 if image.mode == "F" else 65535, values.max())
+    grey = np.rint((values - low) * (255 / (high - low))).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def _is_line_art(image: Image.Image) -> bool:
+    """Whether a handful of flat colours cover most of the image."""
+    side = 64
+    colours = image.resize((side, side), Image.Resampling.NEAREST).getcolors(side * side) or []
+    return sum(sorted(count for count, _ in colours)[-8:]) > 0.7 * side * side
+
+
+def _encode(image: Image.Image, lossless: bool) -> StoredImage:
+    image.info = {}  # Or Pillow would copy the source's profile and comments.
+    buffer = io.BytesIO()
+    if lossless:
+        image.save(buffer, "PNG", compress_level=3)
+    else:
+        image.save(buffer, "JPEG", quality=JPEG_QUALITY)
+    return StoredImage(buffer.getvalue(), "png" if lossless else "jpg")

@@ -1,0 +1,1 @@
+"""What LtC-MSDA is compared with, on the same loop, data and augmentation."""

@@ -1,0 +1,86 @@
+"""All that the rest of ltc-scale knows of a method."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+from ltc_scale.method.batch import Batch, View
+from ltc_scale.method.settings import CommonSettings
+
+Updates = Sequence[tuple[Tensor, Tensor]]
+"""Buffers, each with its next value."""
+
+
+class Outcome(NamedTuple):
+    losses: dict[str, Tensor]
+    """Weighted: their sum is the objective."""
+    observations: dict[str, Tensor]
+    target_logits: Tensor | None
+    updates: Updates = ()
+    """The trainer writes these after the backward pass, unless it skips the step. A method must not write its buffers
+    itself: compiled, its backward pass could then read the new values in place of the old."""
+
+
+Predictor = Callable[[Tensor], tuple[Tensor, dict[str, Tensor]]]
+"""From features [B, d] to logits [B, K], and observations [B] of each image."""
+
+
+class TwoLayers(nn.Module):
+    def __init__(self, features: int, classes: int, settings: CommonSettings) -> None:
+        super().__init__()
+        hidden = features if settings.hidden == "features" else settings.hidden
+        self.first, self.second = nn.Linear(features, hidden), nn.Linear(hidden, classes)
+        self.activation = nn.Sequential(nn.ReLU(), nn.Dropout(settings.dropout))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.second(self.activation(self.first(features)))
+
+
+class Method(nn.Module):
+    """A head, and the losses that train it. Only `head` is saved with the model. Buffers are the same on all ranks."""
+
+    uses_target_labels: ClassVar[bool] = False
+    nodes = 0
+    """Of its graph, if it has one."""
+
+    def __init__(self, features: int, classes: int, domains: int, settings: Any) -> None:
+        super().__init__()
+        self.classes, self.domains, self.settings = classes, domains, settings
+        self.head = self.build_head(features)
+
+    @classmethod
+    def target_views(cls, settings: Any) -> tuple[View, ...]:
+        """By default the target is augmented as the sources are, so that BatchNorm treats all domains alike."""
+        return ("mixed",)
+
+    def build_head(self, features: int) -> nn.Module:
+        return TwoLayers(features, self.classes, self.settings)
+
+    def forward(self, batch: Batch, progress: Tensor) -> Outcome:
+        """`progress` runs from 0 to 1."""
+        raise NotImplementedError
+
+    def refresh(self, batches: Iterable[Batch]) -> None:
+        """Before scoring or saving: fit any running state to these features, which the averaged weights gave."""
+
+    def predictor(self) -> Predictor:
+        """It holds until the weights or buffers change."""
+        return lambda features: (self.head(features), {})
+
+    def adjacency(self) -> Tensor:
+        """[nodes, nodes], domain by domain."""
+        raise NotImplementedError
+
+    def shared_state(self) -> tuple[list[Tensor], list[float]]:
+        """What ranks must agree on: tensors to the last bit, and numbers within rounding."""
+        return list(self.buffers()), []
+
+    def ramp(self, progress: Tensor) -> Tensor:
+        """An untrained classifier's opinion of the target is noise, so the losses that rest on it start at 0."""
+        return (progress / self.settings.ramp).clamp(max=1) if self.settings.ramp else progress.new_ones(())
+
+
+def write(updates: Updates) -> None:
+    for buffer, value in updates:
+        buffer.copy_(value)

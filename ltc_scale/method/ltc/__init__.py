@@ -1,0 +1,1 @@
+"""LtC-MSDA: a knowledge graph over the prototypes of each class in each domain."""

@@ -1,0 +1,1 @@
+"""The run folder's one owner: its cards, result, history, checkpoints and model."""

@@ -1,0 +1,63 @@
+"""The model folder: safetensors and JSON, all that prediction needs."""
+
+import hashlib
+from pathlib import Path
+from typing import ClassVar
+
+import safetensors.torch
+from torch import Tensor, nn
+
+from ltc_scale.backbones.build import build_backbone
+from ltc_scale.backbones.domain_norm import split_batch_norm
+from ltc_scale.method.interface import Method
+from ltc_scale.method.settings import AnyMethodSettings, method_class
+from ltc_scale.storage import DamagedError, Document, write_whole
+
+WEIGHTS = "weights.safetensors"
+
+
+class ModelCard(Document):
+    FILE: ClassVar[str] = "model.json"
+    KIND: ClassVar[str] = "model"
+
+    format_version: int = 1
+    classes: list[str]
+    domains: list[str]
+    """In the graph's order: the target is last."""
+    backbone: str
+    image_size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    shorter_side: int
+    """The cap on the size of the stored images that the model was trained and scored on."""
+    norm_shares: list[int]
+    """One entry for each set of BatchNorm statistics: a set for each domain, or one for all."""
+    method: AnyMethodSettings
+    weights_sha256: str = ""
+
+
+def save_model(folder: Path, card: ModelCard, backbone: nn.Module, head: nn.Module) -> None:
+    """The card is written last and names the weights by checksum, so a half-written folder never loads."""
+    state = nn.ModuleDict({"backbone": backbone, "head": head}).state_dict()
+    content = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in state.items()})
+    folder.mkdir(exist_ok=True)
+    write_whole(folder / WEIGHTS, content)
+    card.model_copy(update={"weights_sha256": hashlib.sha256(content).hexdigest()}).save(folder)
+
+
+def read_model(folder: Path) -> tuple[ModelCard, nn.Module, Method]:
+    """The card, the backbone and the method: on the CPU, ready to evaluate with the target's BatchNorm statistics."""
+    card = ModelCard.load(folder)
+    backbone = build_backbone(card.backbone, card.image_size)
+    split_batch_norm(backbone.network, card.norm_shares)
+    method = method_class(card.method.name)(backbone.features, len(card.classes), len(card.domains), card.method)
+    parts = nn.ModuleDict({"backbone": backbone.network, "head": method.head})
+    parts.load_state_dict(_weights(folder / WEIGHTS, card.weights_sha256))
+    parts.eval().requires_grad_(False)
+    return card, backbone.network, method
+
+
+def _weights(path: Path, sha256: str) -> dict[str, Tensor]:
+    if not path.is_file() or hashlib.sha256(content := path.read_bytes()).hexdigest() != sha256:
+        raise DamagedError(f"{path} is missing, cut off or changed. Copy the model folder again.")
+    return safetensors.torch.load(content)
