@@ -37,7 +37,8 @@ from ltc_scale.inference.evaluation import confusion_on
 from ltc_scale.inference.model import Model, load_model
 from ltc_scale.inference.prediction import write_predictions
 from ltc_scale.method.ltc.head import LtCHead
-from ltc_scale.runs.folder import Result, RunCard, RunFolder
+from ltc_scale.runs.cards import Result, RunCard
+from ltc_scale.runs.folder import RunFolder
 from ltc_scale.runs.history import HistorySink, Record
 from ltc_scale.runs.model import ModelCard, read_model, save_model
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from harness.forked_job import ForkedJob
 from harness.kills import differences, kill_at, on_file_operations
-from ltc_scale.runs.folder import Result
+from ltc_scale.runs.cards import Result
 
 SETTINGS = [
     *("model.backbone=digits_small", "train.batch_per_domain=8", "train.steps=40", "train.checkpoint_every=6"),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from scipy.stats import spearmanr
 
-from ltc_scale.runs.folder import Result
+from ltc_scale.runs.cards import Result
 
 FEWEST_RUNS = 4
 

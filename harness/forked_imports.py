@@ -5,6 +5,6 @@ import os
 from importlib import import_module
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
-for name in ("ltc_scale.training.run", "deepspeed", "torch._dynamo"):
+for name in ("ltc_scale.training.stages", "deepspeed", "torch._dynamo"):
     import_module(name)
 gc.freeze()  # Or each rank's collector would walk, and so copy, all of it.

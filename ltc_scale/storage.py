@@ -65,6 +65,11 @@ class Document(BaseModel):
         write_json(folder / self.FILE, self.model_dump(mode="json"))
 
     @classmethod
+    def migrated(cls, content: dict[str, Any]) -> dict[str, Any]:
+        """Content of any version, as the newest would hold it. New fields with the right default need nothing."""
+        return content
+
+    @classmethod
     def load(cls, folder: Path) -> Self:
         path = folder / cls.FILE
         newest = cls.model_fields["format_version"].default
@@ -75,7 +80,7 @@ class Document(BaseModel):
                     f"{path} is in {cls.KIND} format version {content['format_version']}, and this release reads up to "
                     f"version {newest}. Upgrade ltc-scale."
                 )
-            return cls.model_validate(content)
+            return cls.model_validate(cls.migrated(content) | {"format_version": newest})
         except (FileNotFoundError, NotADirectoryError):
             raise DamagedError(f"{folder} is not a {cls.KIND} folder: it has no {cls.FILE}. Check the path.") from None
         except (ValueError, KeyError, TypeError):

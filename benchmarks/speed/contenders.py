@@ -36,7 +36,7 @@ from ltc_scale.training.acceleration import CapturedStep, compile_backbone
 from ltc_scale.training.assembly import assemble
 from ltc_scale.training.learner import autocast
 from ltc_scale.training.rehearsal import FastPath
-from ltc_scale.training.run import run_training
+from ltc_scale.training.stages import run_training
 
 
 class Shared(NamedTuple):

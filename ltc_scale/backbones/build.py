@@ -27,6 +27,18 @@ class Backbone(NamedTuple):
     """Of each colour, on a scale from 0 to 1: the normalisation that the network expects."""
 
 
+def trained_part(backbone: Backbone, frozen: bool, features_suffice: bool) -> nn.Module:
+    """All of the network or, on a frozen one, a layer for a method that adapts by changing the features."""
+    if not frozen:
+        return backbone.network
+    width = backbone.features
+    return (
+        nn.Identity()
+        if features_suffice
+        else nn.Sequential(nn.Linear(width, width, bias=False), nn.BatchNorm1d(width), nn.ReLU())
+    )
+
+
 def build_backbone(name: str, image_size: int, pretrained: bool | Path = False) -> Backbone:
     """Weights that cannot be had are an error, never a random start."""
     if isinstance(pretrained, Path) and not pretrained.is_file():

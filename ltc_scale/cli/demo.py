@@ -22,7 +22,7 @@ def demo(arguments: argparse.Namespace) -> None:
     from ltc_scale.data.manifest import Manifest
     from ltc_scale.data.sharding.build import build_shards
     from ltc_scale.demo.miniature import miniature
-    from ltc_scale.runs.folder import Result
+    from ltc_scale.runs.cards import Result
 
     target, shards = load_config("demo", arguments.overrides).data.target, arguments.out / "shards"
     print("The data is synthetic: 345 three-digit numbers in 6 styles, from scikit-learn's handwritten digits.")

@@ -30,7 +30,7 @@ def start_job(arguments: argparse.Namespace) -> Iterator[tuple[Config, Task, "Ra
     with lasting_objects():
         import torch._dynamo  # noqa: F401 - the optimiser would load it later
 
-        import ltc_scale.training.run  # noqa: F401
+        import ltc_scale.training.stages  # noqa: F401
         from ltc_scale.distributed.ranks import joined_ranks
 
     with joined_ranks(timeout) as ranks:

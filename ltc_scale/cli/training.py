@@ -25,7 +25,7 @@ def train(arguments: argparse.Namespace) -> int:
     from ltc_scale.cli.job import start_job
 
     with start_job(arguments) as job:
-        from ltc_scale.training.run import run_training
+        from ltc_scale.training.stages import run_training
 
         return run_training(*job, stop)
 

@@ -15,6 +15,11 @@ from ltc_scale.text import safe_name
 
 PRESETS = Path(__file__).parents[1] / "presets"
 MAX_BYTES = 2**20
+ABOUT_FINE_TUNING = (
+    *("model.backbone", "model.pretrained", "model.batch_norm", "data.image_size"),
+    *("train.steps", "train.epochs", "train.min_steps", "train.max_steps"),
+    *("train.learning_rate", "train.head_rate_factor", "train.reference_batch"),
+)
 
 KEYS: dict[str, FieldInfo] = {
     f"{section}.{key}": field for section, settings in Config() for key, field in type(settings).model_fields.items()
@@ -22,8 +27,12 @@ KEYS: dict[str, FieldInfo] = {
 
 
 def load_config(source: str | Path | None, overrides: Iterable[str] = ()) -> Config:
-    values = {} if source is None else _flattened(read_json(find_config(source)), source)
-    values |= dict(map(_parse_override, overrides))
+    file = None if source is None else find_config(source)
+    values = {} if file is None else _flattened(read_json(file), str(source))
+    typed = dict(map(_parse_override, overrides))
+    values |= typed
+    if not values.keys().isdisjoint(ABOUT_FINE_TUNING):
+        values.setdefault("train.finetune", True)
     sections: dict[str, dict[str, Any]] = {}
     for key, value in values.items():
         section, name = key.split(".")
@@ -35,7 +44,13 @@ def load_config(source: str | Path | None, overrides: Iterable[str] = ()) -> Con
         if key not in values:
             raise UserError("The settings are nested too deeply, or hold text that is not Unicode.") from None
         raise _wrong_value(key, values[key], error) from None
-    for settings, name in [(config.data, "shards"), (config.run, "dir"), (config.model, "pretrained")]:
+    config._typed = frozenset(typed if file is None or file.resolve().is_relative_to(PRESETS.resolve()) else values)
+    for settings, name in [
+        (config.data, "shards"),
+        (config.data, "features"),
+        (config.run, "dir"),
+        (config.model, "pretrained"),
+    ]:
         if isinstance(path := getattr(settings, name), Path):
             setattr(settings, name, Path(os.path.expanduser(path)))  # noqa: PTH111 - Path's raises on "~x"
     if config.run.dir is None and config.data.shards and config.data.target:

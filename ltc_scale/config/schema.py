@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Never
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr
 from typing_extensions import TypeVar
 
 from ltc_scale.method.settings import AnyMethodSettings, Section, Share, default_settings
@@ -29,7 +29,8 @@ class DataSettings(Section, Generic[Auto]):
     sources: list[str] | None = None
     """The domains to learn from, as `a,b`. By default, every other domain that has labels."""
     image_size: Auto | Annotated[int, Field(ge=16, le=1024)] = AUTO
-    """The side of the network's input. `auto` is 32 for the digit networks, else 224 on a GPU and 112 on a CPU."""
+    """The side of the network's input. `auto` is 32 for the digit networks, 112 for fine-tuning on a CPU or for a
+    frozen backbone on images of up to 64 px, and otherwise 224."""
     mirror: Auto | bool = AUTO
     """Whether augmentation flips images. `auto` does, except with the digit networks. Turn it off for text."""
     # From this floor up, a crop is over half of each side, and so holds a pixel of even the thinnest image.
@@ -39,6 +40,11 @@ class DataSettings(Section, Generic[Auto]):
     """The share of source images that get the strong augmentation."""
     holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.05
     """The share of a source with no test split that is kept back to score it, up to 1,000 images."""
+    source_images: Auto | PositiveInt | None = AUTO
+    """On a frozen backbone, the most images of a class that are taken from a source. `auto` is 64 on a CPU, and all on
+    a GPU."""
+    features: MayChange[Path | None] = None
+    """The folder that caches a frozen backbone's features. By default `~/.cache/ltc-scale/features`."""
     threads: MayChange[ByMachine | Annotated[int, Field(ge=1, le=256)]] = "auto"
     """DALI's threads on each rank. `auto` is the rank's share of the cores, up to 16."""
 
@@ -46,7 +52,8 @@ class DataSettings(Section, Generic[Auto]):
 class ModelSettings(Section, Generic[Auto]):
     backbone: str = "auto"
     """`digits`, `digits_small`, `alexnet`, `resnet18`, `resnet50`, `resnet101`, `dinov2_small`, `dinov2_base`, or any
-    name of timm's. `auto` is `resnet50` on a GPU and `resnet18` on a CPU."""
+    name of timm's. `auto` is `dinov2_base` on a GPU and `dinov2_small` on a CPU; with `train.finetune=true`, it is
+    `resnet50` and `resnet18`."""
     pretrained: Annotated[Auto | bool | Path, Field(union_mode="left_to_right")] = AUTO
     """`true`, `false` or a weights file. `auto` is `true`, except for the digit networks."""
     batch_norm: Literal["per_domain", "pooled", "frozen"] = "per_domain"
@@ -54,16 +61,21 @@ class ModelSettings(Section, Generic[Auto]):
 
 
 class TrainSettings(Section, Generic[Auto]):
-    batch_per_domain: Annotated[int, Field(ge=2, le=8192)] = 16
-    """Images of each domain, on each rank, in a step."""
+    finetune: Auto | bool = AUTO
+    """`false` keeps the backbone frozen and adapts on its features. `auto` does that first, and then fine-tunes on a
+    GPU, or on a CPU if the features do not fit the data. Giving a backbone, its weights or BatchNorm, an image size, a
+    length or a rate makes `true` the default."""
+    batch_per_domain: Auto | Annotated[int, Field(ge=2, le=8192)] = AUTO
+    """Images of each domain, on each rank, in a step. `auto` is 16, or 128 on a frozen backbone."""
     epochs: Auto | PositiveFloat = AUTO
-    """Passes over the largest domain. `auto` is 20 on a GPU and 5 on a CPU."""
+    """Passes over the largest domain. `auto` is 5 for fine-tuning on a CPU, and otherwise 20."""
     steps: PositiveInt | None = None
     """The length in steps. When given, it wins over `epochs`."""
     min_steps: PositiveInt = 300
     """A run whose length is in epochs takes at least this many steps, however large its batch."""
     max_steps: Auto | PositiveInt | None = AUTO
-    """And at most this many. `auto` is no limit if `epochs` is given, else 50,000 on a GPU and 2,000 on a CPU."""
+    """And at most this many. `auto` is no limit if `epochs` is given, else 50,000 for fine-tuning on a GPU and
+    otherwise 2,000."""
     learning_rate: Auto | PositiveFloat = AUTO
     """The backbone's peak rate at `reference_batch`. `auto` is 2e-3 from a random start, 1e-4 for a pretrained
     convolutional network and 1e-5 for a pretrained transformer."""
@@ -141,6 +153,8 @@ class Config(Section, Generic[Auto]):
     train: TrainSettings[Auto] = TrainSettings()
     run: RunSettings = RunSettings()
     monitoring: MonitoringSettings = MonitoringSettings()
+    _typed: frozenset[str] = PrivateAttr(frozenset())
+    """The keys that the user gave, on the command line or in a file that is not a preset."""
 
 
 if TYPE_CHECKING:

@@ -1,20 +1,16 @@
-"""Random access to a split's encoded images, each checked as it is read, and which of them train or score."""
+"""Random access to a split's encoded images, each checked as it is read."""
 
-import hashlib
-import io
 import os
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from ltc_scale.data.manifest import UNLABELLED, Manifest
-from ltc_scale.data.task import Task, damaged
-from ltc_scale.errors import UserError
-
-MAX_HELD_OUT = 1000
+from ltc_scale.data.task import damaged, read_index
+from ltc_scale.images.cleaning import image_digest
 
 
 @dataclass(frozen=True)
@@ -34,15 +30,42 @@ class ImageSet:
     def select(self, rows: slice | np.ndarray) -> "ImageSet":
         return replace(self, index=self.index[rows])
 
+    def rows_of(self, others: "ImageSet") -> np.ndarray | None:
+        """Where `others` lie among these; None unless all do."""
+        own, wanted = (each.index["shard"].astype(np.uint64) << 40 | each.index["offset"] for each in (self, others))
+        rows = np.searchsorted(own, wanted)
+        return rows if self.tars == others.tars and (rows < len(own)).all() and (own[rows] == wanted).all() else None
+
+    def first_of_each_class(self, most: int | None) -> "ImageSet":
+        order = np.argsort(self.labels, kind="stable")
+        place_in_class = np.arange(len(self)) - np.searchsorted(self.labels[order], self.labels[order])
+        return self.select(np.sort(order[place_in_class < (most or len(self))]))
+
+    def digests(self) -> list[bytes]:
+        return [
+            image_digest(image) for start in range(0, len(self), 256) for image in self.read(slice(start, start + 256))
+        ]
+
     def labelled(self) -> "ImageSet":
         return self.select(self.labels != UNLABELLED)
+
+    def relabelled(self, numbers: np.ndarray) -> "ImageSet":
+        """`numbers` has a new label for each old one."""
+        index = self.index.copy()
+        index["label"] = np.append(numbers, UNLABELLED)[self.labels]
+        return replace(self, index=index)
+
+    def is_among(self, others: Iterable["ImageSet"]) -> np.ndarray:
+        """For each image, whether one of the others has the same bytes, by their number and checksum."""
+        own, *theirs = (each.index["size"].astype(np.uint64) << 32 | each.index["crc32"] for each in (self, *others))
+        return np.isin(own, np.concatenate(theirs))
 
     def without_labels(self) -> "ImageSet":
         index = self.index.copy()
         index["label"] = UNLABELLED
         return replace(self, index=index)
 
-    def read(self, rows: np.ndarray) -> list[bytes]:
+    def read(self, rows: slice | np.ndarray) -> list[bytes]:
         images, files = [], {}
         try:
             for shard, offset, size, _, crc32 in self.index[rows].tolist():
@@ -61,42 +84,9 @@ class ImageSet:
 
 def open_split(folder: Path, manifest: Manifest, domain: str, split: str) -> ImageSet:
     stored = manifest.splits[domain][split]
-    content = (folder / stored.index.path).read_bytes()
-    if hashlib.sha256(content).hexdigest() != stored.index.sha256:
-        raise damaged(folder / stored.index.path, "is changed")
-    return ImageSet([folder / tar.path for tar in stored.shards], np.load(io.BytesIO(content), allow_pickle=False))
+    return ImageSet([folder / tar.path for tar in stored.shards], read_index(folder, stored))
 
 
 def scoring_split(manifest: Manifest, domain: str) -> str:
     """Without a test split, the convention is to adapt on the whole target and to score on it."""
     return "test" if "test" in manifest.splits[domain] else "train"
-
-
-class Roles(NamedTuple):
-    """By domain, in the task's order."""
-
-    training: list[ImageSet]
-    scoring: list[ImageSet]
-
-
-def assign_roles(task: Task, holdout: float, *, reveal_target: bool = False) -> Roles:
-    """The target's training images lose their labels here, so nothing downstream can read them."""
-    roles = Roles([], [])
-    for domain in task.domains:
-        train = open_split(task.folder, task.manifest, domain, "train")
-        split = scoring_split(task.manifest, domain)
-        scoring = open_split(task.folder, task.manifest, domain, split) if split == "test" else train
-        if domain == task.target:
-            train = train.labelled() if reveal_target else train.without_labels()
-        elif split == "test":
-            train, scoring = train.labelled(), scoring.labelled()
-        else:
-            # Shards are shuffled, so their tail is a fair sample.
-            train = train.labelled()
-            kept = len(train) - min(MAX_HELD_OUT, int(holdout * len(train)))
-            train, scoring = train.select(slice(kept)), train.select(slice(kept, None))
-        if not len(train):
-            raise UserError(f"'{domain}' has no images that this method can train on. Choose another method or domain.")
-        roles.training.append(train)
-        roles.scoring.append(scoring)
-    return roles

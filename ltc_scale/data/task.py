@@ -1,10 +1,14 @@
-"""Which domains a run learns from and adapts to. Choosing them needs the manifest alone, so mistakes show at once."""
+"""A run's domains and classes. Choosing them needs only the manifest and the indexes, so mistakes show at once."""
 
+import hashlib
+import io
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ltc_scale.data.manifest import Manifest
+import numpy as np
+
+from ltc_scale.data.manifest import Manifest, Split
 from ltc_scale.data.sharding import recipe_files
 from ltc_scale.errors import UserError, suggest
 from ltc_scale.storage import DamagedError
@@ -19,6 +23,13 @@ class Task:
     manifest: Manifest
     sources: list[str]
     target: str
+    classes: list[str]
+    """Those that a source has, in the manifest's order. A class of the target alone could not be learnt."""
+    unchecked: bool = False
+    """Whether copies of the target's images are trained on, as they were in a run that the first release began."""
+
+    def as_first_released(self) -> "Task":
+        return replace(self, classes=self.manifest.classes, unchecked=True)
 
     @property
     def domains(self) -> list[str]:
@@ -43,15 +54,19 @@ def open_task(folder: Path | None, target: str | None, sources: list[str] | None
     if unusable := [name for name in sources or [] if name not in usable]:
         reason = "is the target" if unusable[0] == target else "has no labels"
         raise UserError(f"'{unusable[0]}' {reason}, so it cannot be a source. Take it out of data.sources.")
-    task = Task(folder, manifest, [name for name in usable if sources is None or name in sources], target)
-    if not task.sources:
+    sources = [name for name in usable if sources is None or name in sources]
+    if not sources:
         raise UserError(f"No domain but the target '{target}' has labels. Choose another target, or add a source.")
-    if len(manifest.classes) < 2:
-        raise UserError(f"{folder} has only one class. Shard images of at least two.")
-    if (nodes := len(task.domains) * len(manifest.classes)) > MAX_NODES:
-        raise UserError(f"Domains × classes is {nodes:,}, over the limit of {MAX_NODES:,}. Name fewer data.sources.")
-    for domain in task.domains:
+    for domain in [*sources, target]:
         check_sizes(folder, manifest, domain)
+    labels = np.concatenate([read_index(folder, manifest.splits[name]["train"])["label"] for name in sources])
+    task = Task(
+        folder, manifest, sources, target, [manifest.classes[label] for label in np.unique(labels) if label >= 0]
+    )
+    if len(task.classes) < 2:
+        raise UserError(f"The sources in {folder} have only one class. Shard images of at least two.")
+    if (nodes := len(task.domains) * len(task.classes)) > MAX_NODES:
+        raise UserError(f"Domains × classes is {nodes:,}, over the limit of {MAX_NODES:,}. Name fewer data.sources.")
     return task
 
 
@@ -79,6 +94,13 @@ def check_sizes(folder: Path, manifest: Manifest, domain: str) -> None:
             path = folder / file.path
             if not path.is_file() or path.stat().st_size != file.bytes:
                 raise damaged(path, "is cut off or changed" if path.is_file() else "is missing")
+
+
+def read_index(folder: Path, split: Split) -> np.ndarray:
+    content = (folder / split.index.path).read_bytes()
+    if hashlib.sha256(content).hexdigest() != split.index.sha256:
+        raise damaged(folder / split.index.path, "is changed")
+    return np.load(io.BytesIO(content), allow_pickle=False)
 
 
 def damaged(path: Path, how: str) -> DamagedError:

@@ -1,5 +1,6 @@
 """Cleaning image files. Sharding and prediction both use this, so they see the same pixels."""
 
+import hashlib
 import io
 import math
 import re
@@ -88,6 +89,10 @@ def image_to_store(content: bytes, shorter_side: int) -> StoredImage:
         short, long = (max(1, round(side * scale)) for side in sorted(full_size))
         size = (long, short) if clean.width > clean.height else (short, long)
         return _encode(clean.resize(size, RESAMPLING, reducing_gap=2), lossless)
+
+
+def image_digest(stored: bytes) -> bytes:
+    return hashlib.sha256(stored).digest()[:16]
 
 
 def square(clean: Image.Image, side: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Scoring a model on a domain of a shard folder, which need not be the one that it was trained on."""
 
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,7 +61,11 @@ def stored_features(model: Model, images: ImageSet) -> Iterator[Tensor]:
     """A batch [B, d] at a time, in the images' order, through the pipeline that training scores with."""
     # The classifier normalises, so the pipeline only scales to the range from 0 to 1.
     loader = Loader(model.image_size, (0.0,) * 3, (1.0,) * 3, model.device, min(torch.get_num_threads(), MAX_THREADS))
-    return map(model.classifier.features, loader.whole(images, model.batch_size))
+    known = [model.remembered.get(digest) for digest in images.digests()] if model.remembered else [None] * len(images)
+    new = loader.whole(images.select(np.array([row is None for row in known], bool)), model.batch_size)
+    computed = chain.from_iterable(map(model.classifier.features, new))
+    for start in range(0, len(known), model.batch_size):
+        yield torch.stack([next(computed) if row is None else row for row in known[start : start + model.batch_size]])
 
 
 def _matched(known: list[str], stored: list[str], labels: np.ndarray) -> tuple[list[str], list[int]]:

@@ -1,8 +1,8 @@
 """The Python interface: load a model in one call, and classify images with it."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice, pairwise
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,15 +10,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from timm.models.resnet import BasicBlock, Bottleneck, ResNet
-from torch import Tensor, nn
-from torch.nn.utils.fusion import fuse_conv_bn_weights, fuse_linear_bn_weights
+from torch import Tensor
 
-from ltc_scale.backbones.domain_norm import DomainBatchNorm, use_domain
 from ltc_scale.distributed.devices import device_for_inference
 from ltc_scale.errors import UserError, suggest
 from ltc_scale.images.cleaning import clean_image, square, square_of_file
-from ltc_scale.method.interface import Method
+from ltc_scale.inference.classifier import Classifier
 from ltc_scale.runs.folder import find_model
 from ltc_scale.runs.model import ModelCard, read_model
 
@@ -27,7 +24,6 @@ BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**24}
 MAX_BATCH = 1024
 
 AnyImage = Image.Image | Tensor | str | Path
-FUSERS: dict[type, Callable] = {nn.Conv2d: fuse_conv_bn_weights, nn.Linear: fuse_linear_bn_weights}
 
 
 class Prediction(NamedTuple):
@@ -35,38 +31,17 @@ class Prediction(NamedTuple):
     confidence: float
 
 
-class Classifier(nn.Module):
-    """Maps RGB pixels [B, 3, side, side], from 0 to 1, to probabilities [B, K]. It stays on its first device."""
-
-    def __init__(self, card: ModelCard, backbone: nn.Module, method: Method, device: torch.device) -> None:
-        super().__init__()
-        fold_batch_norm(backbone)
-        self.backbone = backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.method = method.to(device).eval()
-        self.mean, self.std = (torch.tensor(values, device=device).view(3, 1, 1) for values in (card.mean, card.std))
-        self.predictor = self.method.requires_grad_(False).predictor()
-        # As training scores: a CPU stays in float32.
-        self.bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        self.eval().requires_grad_(False)
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        return self.classify(self.features(pixels))
-
-    def features(self, pixels: Tensor) -> Tensor:
-        with torch.autocast(pixels.device.type, torch.bfloat16, enabled=self.bf16):
-            return self.backbone((pixels - self.mean) / self.std).float()
-
-    def classify(self, features: Tensor) -> Tensor:
-        return self.predictor(features)[0].softmax(1)
-
-
 class Model:
     """An image's answer does not depend on the others that it is given with."""
 
-    def __init__(self, card: ModelCard, classifier: Classifier, device: torch.device) -> None:
+    def __init__(self, card: ModelCard, classifier: Classifier, device: torch.device, *, for_target: bool) -> None:
         self.card, self.classifier, self.device = card, classifier, device
         self.classes, self.domains, self.image_size = card.classes, card.domains, card.image_size
         self.batch_size = min(MAX_BATCH, max(1, BATCH_PIXELS[device.type] // card.image_size**2))
+        self.remembered: dict[bytes, Tensor] = {}
+        """Features by digest, of images whose answer would be the same after a pass through the backbone."""
+        if for_target and (known := classifier.method.remembered()):
+            self.remembered = dict(zip(map(bytes, known[0].cpu().numpy()), known[1].float(), strict=True))
 
     def predict(self, images: AnyImage | Iterable[AnyImage]) -> list[Prediction]:
         """The most likely class of each image: a list of one for a single image."""
@@ -79,6 +54,11 @@ class Model:
         """
         batches = [self.classifier(batch).cpu() for batch in self._batches(images)]
         return torch.cat(batches) if batches else torch.empty(0, len(self.classes))
+
+    def features(self, images: AnyImage | Iterable[AnyImage]) -> Tensor:
+        """The backbone's embeddings [images, d], on the CPU."""
+        batches = [self.classifier.features(batch).cpu() for batch in self._batches(images)]
+        return torch.cat(batches) if batches else self.features(torch.zeros(3, 1, 1))[:0]
 
     def ranked(self, probabilities: Tensor, top: int) -> list[list[Prediction]]:
         confidences, numbers = (part.tolist() for part in probabilities.topk(top))
@@ -119,11 +99,12 @@ def load_model(folder: str | Path, *, device: str | torch.device | None = None, 
     """
     chosen = device_for_inference(device)
     card, backbone, method = read_model(find_model(folder))
-    if domain is not None:
-        if domain not in card.domains:
-            raise UserError(f"The model knows no domain '{domain}'. {suggest(domain, card.domains)}")
-        use_domain(backbone, card.domains.index(domain))
-    return Model(card, Classifier(card, backbone, method, chosen), chosen)
+    if domain is not None and domain not in card.domains:
+        raise UserError(f"The model knows no domain '{domain}'. {suggest(domain, card.domains)}")
+    number = card.domains.index(domain or card.domains[-1])
+    return Model(
+        card, Classifier(card, backbone, method, chosen, number), chosen, for_target=domain in (None, card.domains[-1])
+    )
 
 
 def _unit_range(image: Tensor) -> Tensor:
@@ -135,21 +116,3 @@ def _unit_range(image: Tensor) -> Tensor:
     if not image.is_floating_point() or not ((image - 0.5).abs() <= 0.75).all():
         raise UserError("A tensor must hold uint8, or floats from 0 to 1. Do not normalise it: the model does.")
     return image.float()
-
-
-def fold_batch_norm(network: nn.Module) -> None:
-    """With fixed statistics, those of the domain in use, BatchNorm is an affine map that the layer before can take."""
-    for parent in filter(_chains_its_layers, list(network.modules())):
-        for (_, layer), (name, norm) in pairwise(list(parent.named_children())):
-            if type(layer) in FUSERS and isinstance(norm, DomainBatchNorm) and norm.weight is not None:
-                mean, variance = norm.means[norm.domain], norm.variances[norm.domain]
-                fuse = FUSERS[type(layer)]
-                layer.weight, layer.bias = fuse(
-                    layer.weight, layer.bias, mean, variance, norm.eps, norm.weight, norm.bias
-                )
-                setattr(parent, name, norm.activation or nn.Identity())
-
-
-def _chains_its_layers(module: nn.Module) -> bool:
-    """Elsewhere, a norm that is listed after a convolution need not be the one reader of its output."""
-    return type(module) in (nn.Sequential, ResNet, BasicBlock, Bottleneck)

@@ -2,20 +2,28 @@
 
 import sys
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+import torch
+from torch import Tensor
 from tqdm import tqdm
 
+from ltc_scale.data.sharding.files import DiskFile
 from ltc_scale.errors import UserError, note
-from ltc_scale.images.cleaning import square_of_file
+from ltc_scale.images.cleaning import UnreadableImageError, image_digest, image_to_store, square_of_file
 from ltc_scale.images.finding import describe_share, limit_share
 from ltc_scale.images.workers import Workers
 from ltc_scale.inference.model import Model
+from ltc_scale.runs.model import ModelCard
 from ltc_scale.text import csv_line, printable, starts_formula
+
+_REMEMBERED: set[bytes] = set()
+"""The workers inherit it as they fork, which spares sending it with each task."""
 
 
 def write_predictions(
@@ -27,7 +35,7 @@ def write_predictions(
     out.write(csv_line(["path", "label", "confidence", *further]))
     with closing(_readable(model, files, workers, progress=not out.isatty())) as readable:
         while batch := list(islice(readable, model.batch_size)):
-            probabilities = model.classifier(model.pixels([square for _, square in batch]))
+            probabilities = model.classifier.classify(_features(model, [read for _, read in batch]))
             for (path, _), ranking in zip(batch, model.ranked(probabilities, top), strict=True):
                 cells = chain.from_iterable((label, f"{confidence:.4f}") for label, confidence in ranking)
                 # Unlike an apostrophe, this leaves a path that still leads to the file.
@@ -42,11 +50,29 @@ def write_predictions(
     return rows
 
 
+def _features(model: Model, images: list[np.ndarray | bytes]) -> Tensor:
+    squares = [image for image in images if not isinstance(image, bytes)]
+    computed = iter(model.classifier.features(model.pixels(squares)) if squares else ())
+    return torch.stack([model.remembered[image] if isinstance(image, bytes) else next(computed) for image in images])
+
+
+def _square_or_digest(path: str, card: ModelCard) -> np.ndarray | bytes | str:
+    """An image that the model remembers is known by the bytes that `shard` would store for it."""
+    if _REMEMBERED:
+        with suppress(UnreadableImageError):
+            digest = image_digest(image_to_store(DiskFile(Path(), path).read(), card.shorter_side).content)
+            if digest in _REMEMBERED:
+                return digest
+    return square_of_file(path, card.image_size, card.shorter_side)
+
+
 def _readable(
     model: Model, files: list[str], workers: int | None, progress: bool
-) -> Generator[tuple[str, np.ndarray], None, None]:
+) -> Generator[tuple[str, np.ndarray | bytes], None, None]:
     """Processes decode, as threads would keep the interpreter from launching a GPU's kernels."""
-    decode = partial(square_of_file, side=model.image_size, shorter_side=model.card.shorter_side)
+    decode = partial(_square_or_digest, card=model.card)
+    _REMEMBERED.clear()
+    _REMEMBERED.update(model.remembered)
     with closing(Workers(workers)) as pool:
         shown = tqdm(files, unit=" images", leave=False, disable=None if progress else True)
         for path, read in zip(shown, pool.map(decode, files), strict=True):

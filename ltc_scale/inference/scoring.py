@@ -15,6 +15,12 @@ from ltc_scale.text import Cell
 
 MAX_PRINTED_CLASSES = 20
 PRINTED_PAIRS = 20
+MEASURES: dict[str, Callable[[Tensor], Tensor]] = {
+    "images": lambda logits: logits.new_ones(len(logits)),
+    "entropy": entropy,
+    "probabilities": lambda logits: logits.softmax(1),
+    "chosen": lambda logits: torch.zeros_like(logits).scatter_(1, logits.argmax(1, keepdim=True), 1),
+}
 
 
 @dataclass
@@ -24,14 +30,17 @@ class Tally:
     pairs: Counter[tuple[int, int]]
     """Of labelled images: (true, predicted)."""
     sums: dict[str, Tensor]
-    """`images`, `entropy`, `probabilities` [K], and the method's observations."""
+    """Of each of `MEASURES`, and of the method's observations."""
 
     def __add__(self, other: "Tally") -> "Tally":
         sums = {name: self.sums.get(name, 0) + total for name, total in other.sums.items()}
         return Tally(self.pairs + other.pairs, self.sums | sums)
 
-    def mean(self, name: str) -> float | None:
-        return float(self.sums[name] / self.sums["images"]) if name in self.sums else None
+    def observations(self) -> dict[str, float]:
+        return {name: float(total / self.sums["images"]) for name, total in self.sums.items() if name not in MEASURES}
+
+    def shares(self) -> list[float]:
+        return (self.sums["chosen"] / self.sums["images"]).tolist()
 
     def label_free_score(self) -> float:
         return information_score(*(self.sums[name] / self.sums["images"] for name in ("probabilities", "entropy")))
@@ -42,11 +51,7 @@ def tally(predictor: Predictor, features: Iterable[Tensor], labels: Sequence[int
     total, predicted = Tally(Counter(), {}), []
     for batch in features:
         logits, observations = predictor(batch)
-        measures = {
-            "images": logits.new_ones(len(batch)),
-            "entropy": entropy(logits),
-            "probabilities": logits.softmax(1),
-        }
+        measures = {name: measure(logits) for name, measure in MEASURES.items()}
         total += Tally(Counter(), {name: values.double().sum(0) for name, values in (measures | observations).items()})
         predicted.append(logits.argmax(1))
         advance(len(batch))

@@ -60,3 +60,13 @@ class Batch(NamedTuple):
     labels: Tensor
     """[rows]; -1 where a label is not known or must not be used."""
     layout: Layout
+
+
+class Features(NamedTuple):
+    """A frozen backbone's features of some images of one domain."""
+
+    values: Tensor
+    """[n, d], in float16."""
+    labels: Tensor
+    digests: Tensor
+    """[n, 16], of the images' stored bytes."""

@@ -57,6 +57,10 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def own_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
 def sum_over_ranks(*tensors: Tensor) -> list[Tensor]:
     """Sum tensors of one dtype over all ranks, in a single collective, differentiably.
 

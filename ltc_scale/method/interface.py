@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from ltc_scale.method.batch import Batch, View
+from ltc_scale.method.batch import Batch, Features, View
 from ltc_scale.method.settings import CommonSettings
 
 Updates = Sequence[tuple[Tensor, Tensor]]
@@ -41,6 +41,8 @@ class Method(nn.Module):
     """A head, and the losses that train it. Only `head` is saved with the model. Buffers are the same on all ranks."""
 
     uses_target_labels: ClassVar[bool] = False
+    trains_on_features: ClassVar[bool] = False
+    """Whether a frozen backbone's features suit it as they are. If not, it gets a layer of its own to train."""
     nodes = 0
     """Of its graph, if it has one."""
 
@@ -54,6 +56,11 @@ class Method(nn.Module):
         """By default the target is augmented as the sources are, so that BatchNorm treats all domains alike."""
         return ("mixed",)
 
+    @classmethod
+    def on_frozen_features(cls) -> "type[Method]":
+        """The form of this method for `train.finetune=false`."""
+        return cls
+
     def build_head(self, features: int) -> nn.Module:
         return TwoLayers(features, self.classes, self.settings)
 
@@ -64,8 +71,19 @@ class Method(nn.Module):
     def refresh(self, batches: Iterable[Batch]) -> None:
         """Before scoring or saving: fit any running state to these features, which the averaged weights gave."""
 
-    def predictor(self) -> Predictor:
-        """It holds until the weights or buffers change."""
+    def study(self, domains: Sequence[Features]) -> None:
+        """On frozen features, before the first step: all that the run trains on, with the target last."""
+
+    def adapt(self, domains: Sequence[Features], beat: Callable[[], None]) -> dict[str, float]:
+        """On frozen features, before scoring or saving. Long work calls `beat`. Returns observations."""
+        return {}
+
+    def remembered(self) -> tuple[Tensor, Tensor] | None:
+        """The digests and features of the target images that the head holds, which then need no backbone."""
+        return None
+
+    def predictor(self, domain: int = -1) -> Predictor:
+        """For images of one domain, by default the target. It holds until the weights or buffers change."""
         return lambda features: (self.head(features), {})
 
     def adjacency(self) -> Tensor:

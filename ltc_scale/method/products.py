@@ -11,10 +11,9 @@ FEWEST_MULTIPLICATIONS = 2**24
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, for rows [R, d]."""
     suits = rows.is_cpu and rows.dtype == torch.float32 and not torch.compiler.is_compiling()
-    if suits and torch.backends.mkldnn.is_available() and len(rows) * weight.numel() >= FEWEST_MULTIPLICATIONS:
-        return _OneDnnLinear.apply(rows, weight, bias)
+    if suits and torch.backends.mkldnn.is_available() and rows.numel() * len(weight) >= FEWEST_MULTIPLICATIONS:
+        return _OneDnnLinear.apply(rows.flatten(0, -2), weight, bias).unflatten(0, rows.shape[:-1])
     return F.linear(rows, weight, bias)
 
 

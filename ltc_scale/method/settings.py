@@ -40,9 +40,10 @@ class CommonSettings(Section):
         return self.name
 
 
-def method_class(name: str) -> "type[Method]":
+def method_class(name: str, *, frozen: bool = False) -> "type[Method]":
     module, _, attribute = BUILT_IN[name].partition(":")
-    return getattr(import_module(f"ltc_scale.method.{module}"), attribute)
+    method = getattr(import_module(f"ltc_scale.method.{module}"), attribute)
+    return method.on_frozen_features() if frozen else method
 
 
 def default_settings() -> CommonSettings:

@@ -53,7 +53,10 @@ class Scores(NamedTuple):
     """Those that the accuracy is of; for a domain with no labels, all."""
     target_score: float
     """Needs no labels."""
-    target_neighbour_weight: float | None
+    observations: dict[str, float]
+    """The method's own, of the target."""
+    target_shares: list[float]
+    """Of the target's images, by the class that they were given."""
 
 
 class Recorder:

@@ -4,6 +4,7 @@ from base64 import b64encode
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import torch
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
@@ -89,7 +90,11 @@ def _add_graph(findings: Findings, model: Model) -> None:
 def _scoring_images(run: Run, model: Model, given: Path | None) -> dict[str, ImageSet]:
     for folder in filter(None, [given, run.config.data.shards]):
         if (manifest := Manifest.load(folder)).checksum() == run.data_checksum:
-            return {name: open_split(folder, manifest, name, scoring_split(manifest, name)) for name in model.domains}
+            numbers = np.array(
+                [model.classes.index(name) if name in model.classes else -1 for name in manifest.classes]
+            )
+            splits = {name: open_split(folder, manifest, name, scoring_split(manifest, name)) for name in model.domains}
+            return {name: images.relabelled(numbers) for name, images in splits.items()}
     raise DamagedError(f"{folder} holds other data now.")
 
 

@@ -10,7 +10,8 @@ from statistics import fmean
 from ltc_scale.config.loading import flat_values
 from ltc_scale.config.schema import Config
 from ltc_scale.method.settings import method_class
-from ltc_scale.runs.folder import Result, RunCard, RunFolder, find_run
+from ltc_scale.runs.cards import Result, RunCard
+from ltc_scale.runs.folder import RunFolder, find_run
 from ltc_scale.runs.history import Record
 from ltc_scale.text import printable
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 import safetensors.torch
 from torch import Tensor, nn
 
-from ltc_scale.backbones.build import build_backbone
+from ltc_scale.backbones.build import build_backbone, trained_part
 from ltc_scale.backbones.domain_norm import split_batch_norm
 from ltc_scale.method.interface import Method
 from ltc_scale.method.settings import AnyMethodSettings, method_class
@@ -20,7 +20,7 @@ class ModelCard(Document):
     FILE: ClassVar[str] = "model.json"
     KIND: ClassVar[str] = "model"
 
-    format_version: int = 1
+    format_version: int = 2
     classes: list[str]
     domains: list[str]
     """In the graph's order: the target is last."""
@@ -33,7 +33,15 @@ class ModelCard(Document):
     norm_shares: list[int]
     """One entry for each set of BatchNorm statistics: a set for each domain, or one for all."""
     method: AnyMethodSettings
+    frozen: bool = False
+    """Whether the backbone was left as it came, and the method learnt on its features."""
     weights_sha256: str = ""
+
+
+def frozen_network(backbone: nn.Module, trained: nn.Module) -> nn.Module:
+    """A frozen backbone keeps the one set of BatchNorm statistics that it came with."""
+    split_batch_norm(backbone, [1])
+    return nn.Sequential(backbone, trained)
 
 
 def save_model(folder: Path, card: ModelCard, backbone: nn.Module, head: nn.Module) -> None:
@@ -49,12 +57,15 @@ def read_model(folder: Path) -> tuple[ModelCard, nn.Module, Method]:
     """The card, the backbone and the method: on the CPU, ready to evaluate with the target's BatchNorm statistics."""
     card = ModelCard.load(folder)
     backbone = build_backbone(card.backbone, card.image_size)
-    split_batch_norm(backbone.network, card.norm_shares)
-    method = method_class(card.method.name)(backbone.features, len(card.classes), len(card.domains), card.method)
-    parts = nn.ModuleDict({"backbone": backbone.network, "head": method.head})
+    kind = method_class(card.method.name, frozen=card.frozen)
+    network = trained_part(backbone, card.frozen, kind.trains_on_features)
+    split_batch_norm(network, card.norm_shares)
+    network = frozen_network(backbone.network, network) if card.frozen else network
+    method = kind(backbone.features, len(card.classes), len(card.domains), card.method)
+    parts = nn.ModuleDict({"backbone": network, "head": method.head})
     parts.load_state_dict(_weights(folder / WEIGHTS, card.weights_sha256))
     parts.eval().requires_grad_(False)
-    return card, backbone.network, method
+    return card, network, method
 
 
 def _weights(path: Path, sha256: str) -> dict[str, Tensor]:

@@ -15,7 +15,8 @@ from ltc_scale.config.schema import Config
 from ltc_scale.data.task import open_manifest, open_task
 from ltc_scale.errors import UserError
 from ltc_scale.locking import FolderLock
-from ltc_scale.runs.folder import Result, RunCard, RunFolder
+from ltc_scale.runs.cards import Result, RunCard
+from ltc_scale.runs.folder import RunFolder
 from ltc_scale.storage import write_json
 from ltc_scale.sweep.definition import Row, Sweep
 from ltc_scale.text import safe_name
@@ -90,22 +91,20 @@ def _runs_of(setting: Setting, sweep: Sweep, shared: list[str], targets: list[st
         config = load_config(setting.row.base or sweep.base, [*overrides, f"run.seed={seed}"])
         config.data.target, config.run.dir = target, folder
         if target not in (config.data.sources or []):
-            _check(config, folder)
-            yield Run(setting, target, seed, folder, config)
+            yield Run(setting, target, seed, folder, _checked(config, folder))
 
 
-def _check(config: Config, folder: Path) -> None:
+def _checked(config: Config, folder: Path) -> Config:
     """Refuse what the trainer would, and so never put a run of other settings or data into the table."""
     task = open_task(config.data.shards, config.data.target, config.data.sources)
-    refusals = []
-    # The run may have met either device, and `auto` depends on it.
-    for gpu in (False, True):
-        card = RunCard.of(resolve(config, gpu), task)
-        try:
-            return RunFolder(folder).refuse_other_run(card)
-        except UserError as error:
-            refusals.append(str(error).replace("run.dir", "--out"))
-    raise UserError(min(refusals, key=len))
+    run = RunFolder(folder)
+    try:
+        if earlier := run.earlier_run():
+            config = earlier.fill_in(config)
+        run.refuse_other_run(RunCard.of(config, resolve(config, gpu=False), task))
+    except UserError as error:
+        raise UserError(str(error).replace("run.dir", "--out")) from None
+    return config
 
 
 def _labelled_domains(base: str | None, overrides: list[str]) -> list[str]:

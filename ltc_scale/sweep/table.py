@@ -11,7 +11,7 @@ from tabulate import tabulate
 
 from ltc_scale.config.loading import flat_values
 from ltc_scale.method.settings import method_class
-from ltc_scale.runs.folder import Result
+from ltc_scale.runs.cards import Result
 from ltc_scale.storage import write_whole
 from ltc_scale.sweep.plan import Run
 from ltc_scale.text import Cell, csv_line

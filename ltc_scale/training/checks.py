@@ -17,15 +17,16 @@ from nvidia import dali
 from ltc_scale.backbones.build import build_backbone
 from ltc_scale.config.automatic import resolve
 from ltc_scale.config.schema import Config
-from ltc_scale.data.reader import assign_roles
+from ltc_scale.data.roles import assign_roles
 from ltc_scale.data.task import Task
 from ltc_scale.distributed.devices import cuda_versions, device_name
 from ltc_scale.distributed.ranks import Ranks
 from ltc_scale.errors import UserError
 from ltc_scale.host import explain_lack_of_memory
 from ltc_scale.metrics.recorder import Notes
+from ltc_scale.runs.cards import RunCard
 from ltc_scale.runs.checkpoints import Cursor
-from ltc_scale.runs.folder import RunCard, RunFolder
+from ltc_scale.runs.folder import RunFolder
 from ltc_scale.training.assembly import Job, assemble
 
 SAMPLE_SECONDS = 2
@@ -35,6 +36,7 @@ COLLECTIVE_ELEMENTS = 2**23
 class Checks:
     def __init__(self, config: Config, task: Task, ranks: Ranks) -> None:
         self.config, self.task, self.ranks = resolve(config, ranks.on_gpu), task, ranks
+        self.given = config
 
     def in_order(self) -> dict[str, Callable[[], str]]:
         checks = {
@@ -114,7 +116,10 @@ class Checks:
         assert folder is not None
         if not self.ranks.is_first:
             return ""
-        RunFolder(folder).refuse_other_run(RunCard.of(self.config, self.task))
+        if earlier := (run := RunFolder(folder)).earlier_run():
+            run.refuse_other_run(
+                RunCard.of(self.given, resolve(earlier.fill_in(self.given), self.ranks.on_gpu), self.task)
+            )
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
         tempfile.TemporaryFile(dir=nearest).close()
         # Beside those that are kept: the one being written, and the model.
@@ -126,9 +131,14 @@ class Checks:
 
     @cached_property
     def job(self) -> Job:
-        """Without the pretrained weights, which have their own check, and without compiling, which takes minutes."""
+        """Without the pretrained weights, which have their own check, and without compiling, which takes minutes.
+
+        A frozen stage is checked as the fine-tuning of its backbone, which asks more and needs no pass over all images.
+        """
         config = self.config.model_copy(deep=True)
         config.train.compile = config.train.capture = False
+        config.train.batch_per_domain = config.train.batch_per_domain if config.train.finetune else 2
+        config.train.finetune = True
         return assemble(config, self.task, self.ranks, resuming=True)
 
     def _attempt(self, check: Callable[[], str]) -> str:

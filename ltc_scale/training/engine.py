@@ -63,6 +63,7 @@ def parameter_groups(backbone: nn.Module, method: nn.Module, settings: TrainSett
         }
         for part, peak in [(backbone, rate), (method, rate * settings.head_rate_factor)]
         for is_matrix in (True, False)
+        if any((parameter.ndim > 1) == is_matrix for parameter in part.parameters())
     ]
 
 

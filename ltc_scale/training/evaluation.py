@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from ltc_scale.backbones.domain_norm import measuring, norm_layers, use_domain
+from ltc_scale.data.features import FeatureSource
 from ltc_scale.data.reader import ImageSet
 from ltc_scale.data.source import Source
 from ltc_scale.distributed.ranks import Ranks
 from ltc_scale.inference.scoring import Confusion, Tally, tally
+from ltc_scale.method.batch import Features
 from ltc_scale.metrics.recorder import Scores
 from ltc_scale.training.learner import Learner
 
@@ -32,6 +34,7 @@ class Evaluator:
     def __call__(self, model: Learner, steps_done: int, limit: int | None) -> Scores:
         """Score the first `limit` images of each domain, which are a fair sample, or all of them."""
         self.refresh(model, steps_done, limit)
+        observations = self._adapt(model, limit)
         # On a CPU, float32 costs little here, and gives the answers that `predict` will give.
         precision = model.precision
         model.precision = precision if self.ranks.on_gpu else "float32"
@@ -45,7 +48,8 @@ class Evaluator:
             {domain: Confusion([], each.pairs).accuracy() for domain, each in tallies.items() if each.pairs},
             {domain: each.pairs.total() or int(each.sums.get("images", 0)) for domain, each in tallies.items()},
             target.label_free_score(),
-            target.mean("neighbour_weight"),
+            observations | target.observations(),
+            target.shares(),
         )
 
     def refresh(self, model: Learner, steps_done: int, limit: int | None) -> None:
@@ -69,13 +73,22 @@ class Evaluator:
                 tensor.copy_(mean.view_as(tensor))
         model.method.refresh(batches)
 
+    def _adapt(self, model: Learner, limit: int | None) -> dict[str, float]:
+        if not isinstance(self.source, FeatureSource):
+            return {}
+        *sources, target = self.source.domains
+        observations = model.method.adapt([*sources, Features(*(tensor[:limit] for tensor in target))], self.beat)
+        # Every rank has worked it out, but a GPU's sums differ in their last bits.
+        self.ranks.copy_from_first(model.method.buffers())
+        return self.ranks.gather(observations)[0]
+
     def _tally(self, model: Learner, domain: int, images: ImageSet) -> Tally:
         """Ranks take disjoint stretches, so each image counts once and nothing is padded."""
         use_domain(model.backbone, domain)
         own = images.select(np.array_split(np.arange(len(images)), self.ranks.world)[self.ranks.rank])
         features = map(model.features, self.source.whole(own))
         first, *others = self.ranks.gather(
-            tally(model.method.predictor(), features, own.labels.tolist(), lambda _: self.beat())
+            tally(model.method.predictor(domain), features, own.labels.tolist(), lambda _: self.beat())
         )
         return sum(others, first)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from ltc_scale.backbones.build import Backbone
+from ltc_scale.backbones.build import Backbone, trained_part
 from ltc_scale.backbones.domain_norm import split_batch_norm
 from ltc_scale.backbones.small_maps import speed_up_small_maps
 from ltc_scale.config.schema import Resolved
@@ -23,11 +23,14 @@ UPDATES_PER_HORIZON = 16
 class Learner(nn.Module):
     def __init__(self, backbone: Backbone, classes: int, layout: Layout, config: Resolved, precision: str) -> None:
         super().__init__()
+        frozen = not config.train.finetune
+        method = method_class(config.method.name, frozen=frozen)
+        network = trained_part(backbone, frozen, method.trains_on_features)
         self.layout, self.norm_shares = layout, norm_shares(config, layout)
-        split_batch_norm(backbone.network, self.norm_shares, frozen=config.model.batch_norm == "frozen")
-        speed_up_small_maps(backbone.network)
-        self.backbone, self.precision = backbone.network, precision
-        self.method = method_class(config.method.name)(backbone.features, classes, layout.domains, config.method)
+        split_batch_norm(network, self.norm_shares, frozen=config.model.batch_norm == "frozen")
+        speed_up_small_maps(network)
+        self.backbone, self.precision = network, precision
+        self.method = method(backbone.features, classes, layout.domains, config.method)
 
     def forward(self, batch: Batch, progress: Tensor) -> Outcome:
         # Nothing hides the transfer of the class sums, so on many ranks its size decides the efficiency.
@@ -40,7 +43,7 @@ class Learner(nn.Module):
 
 
 def batch_layout(config: Resolved, domains: int) -> Layout:
-    method = method_class(config.method.name)
+    method = method_class(config.method.name, frozen=not config.train.finetune)
     return Layout(domains, config.train.batch_per_domain, method.target_views(config.method), method.uses_target_labels)
 
 
@@ -88,8 +91,7 @@ class WeightAverage:
         """The averaged weights with the live graph, which no longer matches them: refresh it before use."""
         if not self.horizon or step < self.every:
             self._move(1.0)
-        for own, live in zip(self.model.buffers(), self.live.buffers(), strict=True):
-            own.copy_(live)
+        self.model.load_state_dict(dict(self.live.named_buffers()), strict=False)
         return self.model
 
     def _move(self, share: float) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness.forked_job import ForkedJob
-from ltc_scale.runs.folder import Result
+from ltc_scale.runs.cards import Result
 from ltc_scale.runs.history import read_history
 from tests.faults import injected
 from tests.launching.gate import wait_until

@@ -7,7 +7,7 @@ import pytest
 
 from harness.forked_job import ForkedJob
 from harness.kills import differences
-from ltc_scale.runs.folder import Result
+from ltc_scale.runs.cards import Result
 from tests.cluster.services import ROOT
 from tests.launching.gate import Gate
 

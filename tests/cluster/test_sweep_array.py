@@ -1,7 +1,7 @@
 import pytest
 
 from ltc_scale import cli
-from ltc_scale.runs.folder import Result
+from ltc_scale.runs.cards import Result
 from tests.cluster.services import ROOT
 from tests.launching.gate import wait_until
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from ltc_scale.data.augmentation import Augmentation
 from ltc_scale.data.pipeline import Loader
-from ltc_scale.data.reader import assign_roles
+from ltc_scale.data.roles import assign_roles
 from ltc_scale.data.sharding.build import build_shards
 from ltc_scale.data.source import ImageSource
 from ltc_scale.data.task import open_task

@@ -13,7 +13,7 @@ from ltc_scale.distributed import devices
 from ltc_scale.distributed.devices import Gpus, device_for_inference, devices_for_training, find_gpus
 from ltc_scale.distributed.launchers import Place, find_place
 from ltc_scale.errors import UserError
-from ltc_scale.runs.folder import Result
+from ltc_scale.runs.cards import Result
 from tests.distributed import pretend
 
 V100, H100 = pretend.card("a", "V100", 7, 0), pretend.card("b")

@@ -8,8 +8,8 @@ import torch
 from harness.kills import differences
 from ltc_scale.config.schema import TrainSettings
 from ltc_scale.metrics.recorder import Report
+from ltc_scale.runs.cards import Result
 from ltc_scale.runs.checkpoints import CheckpointCard, Health
-from ltc_scale.runs.folder import Result
 from ltc_scale.training.guards import GuardError, check_step
 from ltc_scale.training.step import FIRST_LOSS_SCALE
 from tests.faults import injected

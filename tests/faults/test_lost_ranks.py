@@ -2,7 +2,7 @@ import signal
 from functools import partial
 
 from harness.kills import differences
-from ltc_scale.runs.folder import Result
+from ltc_scale.runs.cards import Result
 from tests.faults import injected
 
 TIMEOUT = 8

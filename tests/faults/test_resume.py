@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from harness.kills import differences, kill_at
-from ltc_scale.runs.folder import Result
+from ltc_scale.runs.cards import Result
 from ltc_scale.runs.history import read_history
 from tests.faults import injected
 

@@ -10,8 +10,8 @@ from ltc_scale.config.schema import TrainSettings
 from ltc_scale.data.manifest import Manifest
 from ltc_scale.data.reader import open_split
 from ltc_scale.errors import UserError
+from ltc_scale.runs.cards import Result
 from ltc_scale.runs.checkpoints import TENSORS, CheckpointCard, Checkpoints, Cursor, restore
-from ltc_scale.runs.folder import Result
 from tests.faults import injected
 from tests.launching.gate import wait_until
 

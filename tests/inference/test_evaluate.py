@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import confusion_matrix
 
 from ltc_scale.inference.scoring import Confusion
-from ltc_scale.runs.folder import Result
+from ltc_scale.runs.cards import Result
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

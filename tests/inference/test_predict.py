@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ltc_scale.runs.folder import Result
+from ltc_scale.runs.cards import Result
 from ltc_scale.text import csv_line
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from harness.forked_job import ForkedJob
 from harness.kills import differences
-from ltc_scale.runs.folder import Result
+from ltc_scale.runs.cards import Result
 from tests.launching.gate import Gate, wait_until
 
 SCRIPT = Path(__file__).parents[2] / "launch" / "train.py"

@@ -15,8 +15,8 @@ import ltc_scale
 from ltc_scale.cli import main
 from ltc_scale.config.schema import TrainSettings
 from ltc_scale.errors import UserError
+from ltc_scale.runs.cards import Result, RunCard
 from ltc_scale.runs.checkpoints import Checkpoints
-from ltc_scale.runs.folder import Result, RunCard
 from ltc_scale.runs.history import read_history
 
 STORED = Path(__file__).parents[1] / "stored"

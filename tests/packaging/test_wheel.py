@@ -8,7 +8,7 @@ from pathlib import Path
 from ltc_scale.cli import COMMANDS
 from ltc_scale.data.sharding.build import build_shards
 from ltc_scale.demo.miniature import miniature
-from ltc_scale.runs.folder import Result
+from ltc_scale.runs.cards import Result
 
 ROOT = Path(__file__).parents[2]
 

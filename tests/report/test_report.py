@@ -17,7 +17,7 @@ from ltc_scale.report.curves import curves
 from ltc_scale.report.graph import embedding, heat_map, leanings
 from ltc_scale.report.mistakes import mistakes
 from ltc_scale.report.summary import Run
-from ltc_scale.runs.folder import Result
+from ltc_scale.runs.cards import Result
 from ltc_scale.runs.history import Record
 
 HEAT_MAP, EMBEDDING = "Heat map of the adjacency matrix", "t-SNE of features, coloured by domain"

@@ -2,7 +2,7 @@ import pytest
 
 from harness.forked_job import ForkedJob
 from harness.kills import differences
-from ltc_scale.runs.folder import Result
+from ltc_scale.runs.cards import Result
 from tests.speed.pretend_graphs import capture_on_cpu
 
 

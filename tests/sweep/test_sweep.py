@@ -19,7 +19,7 @@ from ltc_scale import cli
 from ltc_scale.config.automatic import resolve
 from ltc_scale.config.loading import load_config
 from ltc_scale.data.task import open_task
-from ltc_scale.runs.folder import Result, RunCard
+from ltc_scale.runs.cards import Result, RunCard
 from ltc_scale.sweep import launching, plan
 from ltc_scale.sweep.definition import SWEEPS, read_sweep
 from ltc_scale.sweep.table import Entry

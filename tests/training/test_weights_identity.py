@@ -3,7 +3,8 @@ import pytest
 from ltc_scale.config.loading import load_config
 from ltc_scale.data.task import open_task
 from ltc_scale.errors import UserError
-from ltc_scale.runs.folder import RunCard, RunFolder
+from ltc_scale.runs.cards import RunCard
+from ltc_scale.runs.folder import RunFolder
 
 
 def test_a_weights_file_may_move_or_go_but_not_change(shards, tmp_path):

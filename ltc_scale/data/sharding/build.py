@@ -9,13 +9,14 @@ from pathlib import Path
 from ltc_scale.data.manifest import Manifest
 from ltc_scale.data.sharding import MAX_UNREADABLE_PERCENT, SHORTER_SIDE
 from ltc_scale.data.sharding.catalogue import Catalogue, Plan
-from ltc_scale.data.sharding.output import Journal, Progress, claimed, refuse_foreign, remove_leftovers, split_stem
+from ltc_scale.data.sharding.output import Journal, claimed, refuse_foreign, remove_leftovers, split_stem
 from ltc_scale.data.sharding.sources import read_source
 from ltc_scale.data.sharding.splits import SplitWriter, make_record
 from ltc_scale.data.sharding.summary import account_for_unreadable, summarise
 from ltc_scale.errors import UserError
 from ltc_scale.images.finding import check_options
 from ltc_scale.images.workers import Workers
+from ltc_scale.progress import Progress
 
 
 def build_shards(

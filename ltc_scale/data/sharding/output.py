@@ -1,13 +1,10 @@
-"""Sharding's output: progress bars, whose the folder is, and the journal from which an interrupted run goes on."""
+"""The output folder: whose it is, and the journal from which an interrupted run goes on."""
 
 import re
-import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
 from pydantic import BaseModel
-from tqdm import tqdm
 
 from ltc_scale.data.manifest import Manifest, StoredFile
 from ltc_scale.errors import UserError
@@ -19,25 +16,6 @@ from ltc_scale.text import safe_name
 DOWNLOADS = "downloads"
 _LOCK = ".ltc-scale-shard.lock"
 _SPLIT_FILE = re.compile(r"\.?\d{2,}-[\w-]*-(train|test)(-\d{5,}\.tar|\.npy)(\.partial)?")
-
-
-@dataclass(frozen=True)
-class Progress:
-    """Bars that suit a terminal and a job's log alike."""
-
-    quiet: bool
-
-    def bar(self, description: str, total: int | None, *, done: int = 0, unit: str = " images") -> tqdm:
-        return tqdm(
-            desc=description,
-            total=total,
-            initial=done,
-            unit=unit,
-            unit_scale=unit == "B",
-            disable=self.quiet,
-            mininterval=0.2 if sys.stderr.isatty() else 10,
-            dynamic_ncols=True,
-        )
 
 
 class FinishedTar(BaseModel):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ltc_scale.method.batch import Batch, View
 from ltc_scale.method.collective import sum_over_ranks, world_size
 from ltc_scale.method.interface import Method, Outcome, Predictor
+from ltc_scale.method.ltc.frozen import FrozenLtC
 from ltc_scale.method.ltc.head import Answer, BatchStatistics, Knowledge, LtCHead, neighbour_weight
 from ltc_scale.method.ltc.losses import edge_loss
 from ltc_scale.method.ltc.pseudo_labels import PseudoLabeller, PseudoLabels
@@ -34,6 +35,10 @@ class LtC(Method):
     @classmethod
     def target_views(cls, settings: MethodSettings) -> tuple[View, ...]:
         return ("weak", "strong") if settings.self_training_weight else ("mixed",)
+
+    @classmethod
+    def on_frozen_features(cls) -> type[Method]:
+        return FrozenLtC
 
     def build_head(self, features: int) -> nn.Module:
         """Without the graph, the same two layers classify each image alone."""
@@ -88,7 +93,7 @@ class LtC(Method):
             sums, counts, _, spread = sum_over_ranks(*totals)
             self.head.graph.replace(sums, counts, spread)
 
-    def predictor(self) -> Predictor:
+    def predictor(self, domain: int = -1) -> Predictor:
         if not isinstance(head := self.head, LtCHead):
             return super().predictor()
         knowledge = head.knowledge()

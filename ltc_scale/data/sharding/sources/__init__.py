@@ -4,13 +4,13 @@ from pathlib import Path
 
 from ltc_scale.data.sharding import recipe_files
 from ltc_scale.data.sharding.catalogue import Catalogue
-from ltc_scale.data.sharding.output import Progress
 from ltc_scale.data.sharding.sources.download import RecipeInputs
 from ltc_scale.data.sharding.sources.own_folder import add_own_folder
 from ltc_scale.data.sharding.sources.public_sets import add_public_set
 from ltc_scale.data.sharding.sources.recipe import load_recipe
 from ltc_scale.data.sharding.sources.spreadsheet import add_spreadsheet
 from ltc_scale.errors import UserError, suggest
+from ltc_scale.progress import Progress
 
 _ARCHIVES = {".zip", ".tar", ".gz", ".tgz", ".xz", ".bz2", ".7z", ".rar"}
 _WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods", ".numbers"}

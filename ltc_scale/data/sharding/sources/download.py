@@ -13,10 +13,11 @@ from urllib.error import HTTPError, URLError
 from urllib.request import Request, urlopen
 
 from ltc_scale.data.manifest import Manifest
-from ltc_scale.data.sharding.output import DOWNLOADS, Progress, claimed
+from ltc_scale.data.sharding.output import DOWNLOADS, claimed
 from ltc_scale.data.sharding.sources.recipe import Published
 from ltc_scale.errors import UserError
 from ltc_scale.images.finding import list_folder
+from ltc_scale.progress import Progress
 from ltc_scale.text import some
 
 SEARCH_DEPTH = 3

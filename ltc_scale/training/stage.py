@@ -1,18 +1,14 @@
-"""A run from start to end: claim its folder, resume or begin, train, and leave the model and the result."""
+"""One stage of a run: resume or begin, train, and leave the model and the result."""
 
 import signal
-from contextlib import ExitStack, closing
-from functools import partial
+from importlib.metadata import version
+from statistics import fmean
 
-import torch.distributed as dist
-
-from ltc_scale.config.automatic import resolve
-from ltc_scale.config.schema import Config, Resolved
+from ltc_scale.config.schema import Resolved
 from ltc_scale.data.task import Task
 from ltc_scale.distributed.devices import device_name
 from ltc_scale.distributed.launchers import StopRequest, exit_status
 from ltc_scale.distributed.ranks import Ranks
-from ltc_scale.distributed.staging import discard_damaged_copy, stage
 from ltc_scale.distributed.watchdog import Watchdog
 from ltc_scale.errors import UserError
 from ltc_scale.metrics import RunFacts, Sink
@@ -20,51 +16,27 @@ from ltc_scale.metrics.prometheus import PrometheusSink
 from ltc_scale.metrics.prometheus_metrics import Vitals
 from ltc_scale.metrics.recorder import Recorder
 from ltc_scale.metrics.terminal import TerminalSink
+from ltc_scale.runs.cards import Result
 from ltc_scale.runs.checkpoints import CheckpointCard, Checkpoints, Cursor, restore
-from ltc_scale.runs.folder import Result, RunCard, RunFolder
+from ltc_scale.runs.folder import RunFolder
 from ltc_scale.runs.history import HistorySink
-from ltc_scale.runs.model import save_model
-from ltc_scale.storage import DamagedError
 from ltc_scale.training.assembly import Job, assemble
 from ltc_scale.training.evaluation import Evaluator
 from ltc_scale.training.guards import GuardError, compare_graphs
 from ltc_scale.training.loop import Loop
 
+SOURCE_MARGIN = 1
+"""Points of accuracy on held-out source images that fine-tuning may lose before the frozen model is kept instead."""
 
-def run_training(given: Config, task: Task, ranks: Ranks, stop: StopRequest) -> int:
+
+def train_stage(
+    config: Resolved, folder: RunFolder, *, task: Task, ranks: Ranks, watchdog: Watchdog, stop: StopRequest
+) -> int:
     """Returns the exit status."""
-    config = ranks.together(lambda: resolve(given, ranks.on_gpu))
-    assert config.run.dir is not None
-    folder = RunFolder(config.run.dir)
-    with ExitStack() as stack:
-        ranks.together(lambda: ranks.is_first and stack.enter_context(folder.claim(RunCard.of(config, task))))
-        if ranks.on_first(lambda: _already_finished(folder)):
-            return 0
-        watchdog = stack.enter_context(closing(Watchdog(folder.roll_call, ranks, config.train.startup_timeout)))
-        try:
-            return _train(config, task, ranks, folder, watchdog, stop)
-        except DamagedError as error:
-            raise discard_damaged_copy(error, task, config.data.stage) from None
-        except dist.DistError:
-            watchdog.end_job()
-
-
-def _already_finished(folder: RunFolder) -> bool:
-    """A finished run whose model has gone makes it again from its last checkpoint."""
-    if not ((result := folder.result()) and folder.has_model()):
-        return False
-    result.model_copy(update={"resumed_from": result.steps}).save(folder.path)
-    print(f"{folder.path} is already finished, after {result.steps:,} steps. {result.summary()}")
-    return True
-
-
-def _train(config: Resolved, task: Task, ranks: Ranks, folder: RunFolder, watchdog: Watchdog, stop: StopRequest) -> int:
-    if scratch := config.data.stage:
-        task = ranks.together(partial(stage, task, scratch))
-        watchdog.beat()
+    watchdog.allow(config.train.startup_timeout)
     checkpoints = Checkpoints(folder.checkpoints, config.train)
     newest = ranks.on_first(checkpoints.newest_whole)
-    job = assemble(config, task, ranks, resuming=newest is not None)
+    job = assemble(config, task, ranks, resuming=newest is not None, beat=watchdog.beat)
     state = ranks.on_first(lambda: restore(newest, job.tensors()) if newest else CheckpointCard())
     ranks.copy_from_first(job.tensors().values())
     if state.loss_scale:
@@ -118,8 +90,7 @@ def _open_sinks(
 
 def _finish(loop: Loop, facts: RunFacts, folder: RunFolder) -> None:
     job, scores = loop.job, loop.scores or loop.evaluate()
-    model, target = job.average.model, job.task.target
-    digests = compare_graphs(model.method, job.ranks)
+    target, digests = job.task.target, compare_graphs(job.average.model.method, job.ranks)
 
     def save() -> None:
         history = folder.history()
@@ -129,7 +100,7 @@ def _finish(loop: Loop, facts: RunFacts, folder: RunFolder) -> None:
             method=facts.method,
             target=target,
             seed=job.config.run.seed,
-            uses_target_labels=job.source.layout.target_labels,
+            uses_target_labels=job.source.layout.target_labels or job.roles.leaks,
             target_accuracy=scores.accuracy.get(target),
             target_images=scores.images[target],
             source_accuracy={domain: value for domain, value in scores.accuracy.items() if domain != target},
@@ -144,23 +115,34 @@ def _finish(loop: Loop, facts: RunFacts, folder: RunFolder) -> None:
             captured=job.step.path.captured,
             graph_nodes=facts.graph_nodes,
             graph_digests=digests,
-            neighbour_weight=scores.target_neighbour_weight,
+            neighbour_weight=scores.observations.get("neighbour_weight"),
             own_class_share=history[-1].own_class_share if history else None,
+            version=version("ltc-scale"),
+            finetuned=job.config.train.finetune,
+            agreement=scores.observations.get("agreement"),
+            target_shares=dict(zip(job.task.classes, scores.target_shares, strict=True)),
         )
         try:
-            save_model(folder.model, job.model_card(), model.backbone, model.method.head)
-            result.save(folder.path)
+            if (frozen := folder.first_stage.result()) and (loss := _loss_on_sources(frozen, result)) > SOURCE_MARGIN:
+                print(f"\nFine-tuning lost {loss:.1f} points on held-out source images, so the frozen model is kept.")
+                return folder.take_first_stage(with_history=False)
+            job.save_model(folder.model)
+            return result.save(folder.path)
         except OSError as error:
             raise UserError(
                 f"The model could not be written to {folder.path}: {error.strerror}. Make room, and run it again."
             ) from None
-        print(f"\n{result.summary()} The model is in {folder.model}.", flush=True)
 
     job.ranks.on_first(save)
 
 
+def _loss_on_sources(before: Result, after: Result) -> float:
+    scored = before.source_accuracy.keys() & after.source_accuracy.keys()
+    return fmean([before.source_accuracy[name] - after.source_accuracy[name] for name in scored] or [0])
+
+
 def run_facts(job: Job, cursor: Cursor) -> RunFacts:
-    classes = len(job.task.manifest.classes)
+    classes = len(job.task.classes)
     return RunFacts(
         run_dir=str(job.config.run.dir),
         method=job.config.method.name,
@@ -177,11 +159,13 @@ def banner(job: Job, facts: RunFacts) -> str:
     config, plan = job.config, job.plan
     graph = f", a graph of {facts.graph_nodes:,} nodes" if facts.graph_nodes else ""
     warning = " (TRAINS ON THE TARGET'S LABELS)" if job.source.layout.target_labels else ""
+    start = (
+        "frozen" if not config.train.finetune else "pretrained" if config.model.pretrained else "from a random start"
+    )
     lines = {
         "task": f"{', '.join(job.task.sources)} → {job.task.target}; {facts.classes} classes",
         "method": f"{facts.method}{warning}{graph}",
-        "backbone": f"{config.model.backbone} at {config.data.image_size} px, "
-        f"{'pretrained' if config.model.pretrained else 'from a random start'}",
+        "backbone": f"{config.model.backbone} at {config.data.image_size} px, {start}",
         "ranks": f"{facts.ranks} on {device_name(job.ranks.device)}, in {job.learner.precision}",
         "step": ", ".join(name if on else f"not {name}" for name, on in job.step.path._asdict().items()),
         "batch": f"{plan.global_batch} images a domain ({config.train.batch_per_domain} on each rank)",
@@ -190,4 +174,11 @@ def banner(job: Job, facts: RunFacts) -> str:
         "rate": f"{plan.learning_rate:.2g} at its peak, {config.train.schedule}",
         "folder": facts.run_dir,
     }
-    return "\n".join(f"{name:9}{text}" for name, text in lines.items())
+    notes = list(job.roles.notes)
+    if config.data.image_size > (stored := job.task.manifest.shorter_side):
+        notes.append(
+            f"The shards hold images of at most {stored} px on their shorter side, so inputs of "
+            f"{config.data.image_size} px show no more detail. Shard again with --shorter-side "
+            f"{config.data.image_size}."
+        )
+    return "\n".join(f"{name:9}{text}" for name, text in [*lines.items(), *(("note", text) for text in notes)])

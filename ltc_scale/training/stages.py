@@ -1,0 +1,129 @@
+"""A run from start to end: its folder, and whether it adapts on frozen features, fine-tunes, or does both."""
+
+import io
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from statistics import median
+
+import torch.distributed as dist
+from PIL import Image
+
+from ltc_scale.config.automatic import resolve
+from ltc_scale.config.schema import Config, Resolved
+from ltc_scale.data.reader import open_split
+from ltc_scale.data.task import Task
+from ltc_scale.distributed.launchers import StopRequest
+from ltc_scale.distributed.ranks import Ranks
+from ltc_scale.distributed.staging import discard_damaged_copy, stage
+from ltc_scale.distributed.watchdog import Watchdog
+from ltc_scale.errors import UserError
+from ltc_scale.runs.cards import FIRST_RELEASE, Result, RunCard
+from ltc_scale.runs.folder import RunFolder
+from ltc_scale.storage import DamagedError
+from ltc_scale.training.stage import train_stage
+
+SMALL_SIDE = 64
+POOR_AGREEMENT = 0.8
+"""Frozen features do not fit a target on which the classifier and the graph agree less than this."""
+FEWEST_IMAGES_PER_CLASS = 50
+"""With fewer labelled images, a small network stays behind even ill-fitting features."""
+
+
+def run_training(given: Config, task: Task, ranks: Ranks, stop: StopRequest) -> int:
+    """Returns the exit status."""
+    assert given.run.dir is not None
+    folder = RunFolder(given.run.dir)
+    with ExitStack() as stack:
+        ranks.together(lambda: ranks.is_first and stack.enter_context(folder.lock()))
+        earlier = ranks.on_first(folder.earlier_run)
+        filled = earlier.fill_in(given) if earlier else given
+        if earlier and earlier.begun_with == FIRST_RELEASE:
+            task = task.as_first_released()
+        small = filled.train.finetune is not True and ranks.on_first(lambda: _has_small_images(task))
+        config = ranks.together(lambda: resolve(filled, ranks.on_gpu, small_images=small))
+        ranks.on_first(lambda: folder.record(RunCard.of(given, config, task)))
+        if ranks.on_first(lambda: _already_finished(folder)):
+            return 0
+        watchdog = stack.enter_context(closing(Watchdog(folder.roll_call, ranks, config.train.startup_timeout)))
+        stack.enter_context(_naming_faults(task, config, watchdog))
+        staged = ranks.together(partial(stage, task, config.data.stage)) if config.data.stage else task
+        train = partial(train_stage, task=staged, ranks=ranks, watchdog=watchdog, stop=stop)
+
+        first = folder.first_stage
+        # The second case is a run that was killed as it took over its first stage's files.
+        if filled.train.finetune == "auto" or ranks.on_first(lambda: not config.train.finetune and first.path.exists()):
+            ranks.on_first(lambda: first.record(RunCard.of(given, config, task)))
+            if not ranks.on_first(first.result) and (status := train(config, first)):
+                return status
+            if not (reason := ranks.on_first(lambda: _reason_to_fine_tune(filled, first, task, ranks.on_gpu, small))):
+                ranks.on_first(lambda: folder.take_first_stage(with_history=True))
+                return ranks.on_first(lambda: _announce(folder))
+            config = _fine_tuning(given, config, ranks.on_gpu)
+            ranks.on_first(lambda: print(f"\n{reason} The model so far is in {first.model}.\n", flush=True))
+            ranks.on_first(lambda: folder.record(RunCard.of(given, config, task)))
+        return train(config, folder) or ranks.on_first(lambda: _announce(folder))
+
+
+@contextmanager
+def _naming_faults(task: Task, config: Resolved, watchdog: Watchdog) -> Iterator[None]:
+    try:
+        yield
+    except DamagedError as error:
+        raise discard_damaged_copy(error, task, config.data.stage) from None
+    except dist.DistError:
+        watchdog.end_job()
+
+
+def _already_finished(folder: RunFolder) -> bool:
+    """A finished run whose model has gone makes it again from its last checkpoint, and never trains anew over
+    itself."""
+    result, has_model = folder.result(), folder.has_model()
+    if result and has_model:
+        result.model_copy(update={"resumed_from": result.steps}).save(folder.path)
+        print(f"{folder.path} is already finished, after {result.steps:,} steps. {result.summary()}")
+    elif (result or has_model) and not (any(folder.checkpoints.glob("step-*")) or folder.first_stage.result()):
+        missing = folder.model if result else folder.path / Result.FILE
+        raise UserError(
+            f"{folder.path} holds a finished run, without {missing} or a checkpoint to make it from. Put that back, or "
+            "give another run.dir to train anew."
+        )
+    return bool(result and has_model)
+
+
+def _has_small_images(task: Task) -> bool:
+    """Judged on a sample of the target. Enlarging them eightfold would cost time and add nothing."""
+    images = open_split(task.folder, task.manifest, task.target, "train").read(slice(64))
+    return median(max(Image.open(io.BytesIO(image)).size) for image in images) <= SMALL_SIDE
+
+
+def _reason_to_fine_tune(given: Config, first: RunFolder, task: Task, gpu: bool, small_images: bool) -> str:
+    """Empty if there is none. It uses no target label."""
+    result, labelled = first.result(), sum(task.manifest.splits[name]["train"].labelled for name in task.sources)
+    if given.train.finetune is False:
+        return ""
+    if gpu:
+        return "Fine-tuning follows."
+    if labelled < FEWEST_IMAGES_PER_CLASS * len(task.classes):
+        return ""
+    if small_images:
+        return "Images this small suit a frozen backbone poorly, so fine-tuning follows."
+    if result and result.agreement is not None and result.agreement < POOR_AGREEMENT:
+        return f"The frozen features fit this target poorly (agreement {result.agreement:.2f}), so fine-tuning follows."
+    return ""
+
+
+def _fine_tuning(given: Config, frozen: Resolved, gpu: bool) -> Resolved:
+    """A CPU turns to a smaller network, unless the backbone was named."""
+    config = given.model_copy(deep=True)
+    config.train.finetune = True
+    if gpu:
+        config.model.backbone = frozen.model.backbone
+    return resolve(config, gpu)
+
+
+def _announce(folder: RunFolder) -> int:
+    result = folder.result()
+    assert result is not None
+    print(f"\n{result.describe_shares()}\n{result.summary()} The model is in {folder.model}.", flush=True)
+    return 0
