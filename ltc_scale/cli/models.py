@@ -3,18 +3,21 @@
 import argparse
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
-from typing import BinaryIO
 
+from ltc_scale.cli.output import add_overwrite, csv_like, marked, output_file
 from ltc_scale.cli.shard import add_max_unreadable
 from ltc_scale.errors import UserError, note
 from ltc_scale.text import csv_line
 
 MAX_RUNS = 8
 MAX_IMAGES = 100_000
-STORED_SUFFIXES = (".safetensors", ".json", ".jsonl", ".tar", ".npy")
+
+PREDICTIONS = csv_like(r"path\tlabel\tconfidence(\tlabel_\d+\tconfidence_\d+)*", r"[^\t]*(\t[^\t]*\t[01]\.\d{4})+")
+CONFUSION_MATRIX = csv_like(r"class\timages\taccuracy\t.*", r"[^\t]*\t\d+\t[\d.]+(\t\d+)+")
+ONNX_MODEL = marked(b"pytorch", b"pixels", b"probabilities")
+REPORT_PAGE = marked(b"<!doctype html>", " · ltc-scale</title>".encode())
 
 
 def predict_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +26,7 @@ def predict_arguments(parser: argparse.ArgumentParser) -> None:
         "paths", metavar="PATH", nargs="+", type=Path, help="images, and folders to search at any depth"
     )
     parser.add_argument("--out", metavar="FILE.csv", type=Path, help="where to write (default: standard output)")
+    add_overwrite(parser)
     parser.add_argument(
         "--top", "--top-k", metavar="K", type=int, default=1, help="add the columns label_2, confidence_2, ... up to K"
     )
@@ -41,7 +45,8 @@ def predict(arguments: argparse.Namespace) -> None:
         raise UserError(f"--top is {arguments.top}. Give a number from 1.")
     check_options(arguments.max_unreadable, arguments.workers)
     folder, files = find_model(arguments.model), list_images(arguments.paths)
-    with output_file(arguments.out) if arguments.out else nullcontext(sys.stdout.buffer) as out:
+    file = arguments.out and output_file(arguments.out, PREDICTIONS, arguments.overwrite)
+    with file or nullcontext(sys.stdout.buffer) as out:
         from ltc_scale.inference.model import load_model
         from ltc_scale.inference.prediction import write_predictions
 
@@ -57,6 +62,7 @@ def evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     add_domain(parser)
     parser.add_argument("--split", choices=["train", "test"], help="default: test, if the domain has one")
     parser.add_argument("--out", metavar="FILE.csv", type=Path, help="write the whole confusion matrix here too")
+    add_overwrite(parser)
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     add_device(parser)
 
@@ -67,7 +73,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
     from ltc_scale.runs.folder import find_model
 
     folder, manifest = find_model(arguments.model), open_manifest(arguments.shards)
-    with output_file(arguments.out) if arguments.out else nullcontext() as out:
+    with output_file(arguments.out, CONFUSION_MATRIX, arguments.overwrite) if arguments.out else nullcontext() as out:
         from ltc_scale.inference.evaluation import evaluate
 
         domain, split, confusion = evaluate(
@@ -87,6 +93,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
 def export_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("--out", metavar="FILE.onnx", type=Path, required=True, help="where to write")
+    add_overwrite(parser)
     add_domain(parser)
 
 
@@ -95,7 +102,7 @@ def export(arguments: argparse.Namespace) -> None:
     from ltc_scale.runs.folder import find_model
 
     folder = find_model(arguments.model)
-    with output_file(arguments.out) as out:
+    with output_file(arguments.out, ONNX_MODEL, arguments.overwrite) as out:
         from ltc_scale.inference.export import onnx_bytes
         from ltc_scale.inference.model import load_model
 
@@ -112,6 +119,7 @@ def report_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("runs", metavar="RUN", nargs="+", type=Path, help=f"a run's folder, finished or not; up to {MAX_RUNS}")
     add("--out", metavar="FILE.html", type=Path, default="report.html", help="where to write (default: %(default)s)")
+    add_overwrite(parser)
     add("--shards", metavar="DIR", type=Path, help="where the shards are, if they have moved since training")
     add("--images", metavar="N", type=int, default=2000, help="target images to classify (default: %(default)s)")
     add_device(parser)
@@ -129,7 +137,7 @@ def report(arguments: argparse.Namespace) -> None:
     runs = read_runs(arguments.runs)
     if arguments.shards and open_manifest(arguments.shards).checksum() not in {each.data_checksum for each in runs}:
         raise UserError(f"No run was trained on the data in {arguments.shards}. Give the shards that one was.")
-    with output_file(arguments.out) as out:
+    with output_file(arguments.out, REPORT_PAGE, arguments.overwrite) as out:
         from ltc_scale.report.page import page
 
         out.write(page(runs, arguments.shards, arguments.images, arguments.device))
@@ -146,19 +154,3 @@ def add_domain(parser: argparse.ArgumentParser) -> None:
 
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU, if there is one)")
-
-
-@contextmanager
-def output_file(path: Path) -> Iterator[BinaryIO]:
-    """Enter this before the work, so that a bad path shows at once. If the block fails, an earlier file stays."""
-    from ltc_scale.images.finding import has_image_suffix
-    from ltc_scale.storage import replacing
-
-    if path.exists() and not path.is_file():
-        raise UserError(f"--out {path} is a folder or a device. Give the name of a file.")
-    # `--out *.jpg`, with the output's name forgotten, would cost the user a photo.
-    if has_image_suffix(path.name) or path.suffix in STORED_SUFFIXES:
-        raise UserError(f"--out {path}: this command writes no {path.suffix} file. Give a name as in its --help.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path.resolve()) as file:
-        yield file

@@ -6,6 +6,7 @@ import threading
 from contextlib import ExitStack
 from pathlib import Path
 
+from ltc_scale.cli.output import add_overwrite
 from ltc_scale.distributed.launchers import StopRequest, find_place
 from ltc_scale.errors import SharedError, UserError, note
 
@@ -79,6 +80,7 @@ def check(arguments: argparse.Namespace) -> int:
 def weights_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("backbone", metavar="BACKBONE", help="a value of model.backbone, such as resnet101")
     parser.add_argument("folder", metavar="FOLDER", type=Path, help="where the file goes; the nodes must see it")
+    add_overwrite(parser)
 
 
 def weights(arguments: argparse.Namespace) -> int:
@@ -87,6 +89,6 @@ def weights(arguments: argparse.Namespace) -> int:
 
     from ltc_scale.backbones.build import fetch_weights
 
-    path = fetch_weights(arguments.backbone, arguments.folder)
+    path = fetch_weights(arguments.backbone, arguments.folder, arguments.overwrite)
     print(f"Train with: {shlex.quote(f'model.pretrained={path.absolute()}')}")
     return 0

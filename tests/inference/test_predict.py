@@ -59,10 +59,10 @@ def test_any_text_survives_as_one_cell_that_is_no_formula(cells):
 def test_too_many_unreadable_files_fail_and_leave_the_earlier_output(command, finished_run, spoilt, tmp_path):
     out = tmp_path / "out" / "labels.csv"
     out.parent.mkdir()
-    out.write_text("earlier")
+    out.write_text(earlier := "path,label,confidence\nold.jpg,cat,0.5000\n")
     error = command("predict", finished_run, spoilt, "--out", out, status=1).err
     assert "empty.jpg: empty file" in error and "cut.png: damaged" in error and "--max-unreadable 8" in error
-    assert out.read_text() == "earlier" and list(out.parent.iterdir()) == [out]
+    assert out.read_text() == earlier and list(out.parent.iterdir()) == [out]
 
     assert "2 of 25 files" in command("predict", finished_run, spoilt, "--out", out, "--max-unreadable", 8).err
     assert len(out.read_text().splitlines()) == 1 + 23

@@ -29,6 +29,8 @@ def test_the_fetched_file_is_one_that_training_takes_and_never_replaces_another(
     file.write_text("mine")
     assert main(["weights", "resnet18", str(file.parent)]) == 1
     assert file.read_text() == "mine"
+    assert main(["weights", "resnet18", str(file.parent), "--overwrite"]) == 0
+    assert file.read_bytes() == (snapshot / "model.safetensors").read_bytes()
 
 
 @pytest.mark.parametrize(
