@@ -13,6 +13,7 @@ from torchvision.models import AlexNet_Weights, alexnet
 
 from ltc_scale.backbones.digits import papers_network, small_network
 from ltc_scale.backbones.names import DIGIT_NETWORKS, TIMM_NAMES
+from ltc_scale.backbones.weights import load_weights, refuse_unless_weights_file, timm_model_from_file
 from ltc_scale.errors import UserError, suggest
 from ltc_scale.storage import write_whole
 
@@ -29,14 +30,14 @@ class Backbone(NamedTuple):
 
 def build_backbone(name: str, image_size: int, pretrained: bool | Path = False) -> Backbone:
     """Weights that cannot be had are an error, never a random start."""
-    if isinstance(pretrained, Path) and not pretrained.is_file():
-        raise UserError(f"model.pretrained: there is no file {pretrained}. Give a weights file, true or false.")
+    if isinstance(pretrained, Path):
+        refuse_unless_weights_file(name, pretrained)
     if name not in (*DIGIT_NETWORKS, "alexnet"):
         check_timm_name(name)
     try:
         network, mean, std = _build(name, image_size, pretrained)
     except Exception as error:  # Downloads and loaders raise many types.
-        if not pretrained:
+        if not pretrained or isinstance(error, UserError):
             raise
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         if isinstance(pretrained, Path):
@@ -52,13 +53,13 @@ def _build(name: str, image_size: int, pretrained: bool | Path) -> tuple[nn.Modu
     if name in DIGIT_NETWORKS:
         network = papers_network() if name == "digits" else small_network()
         if isinstance(pretrained, Path):
-            network.load_state_dict(timm.models.load_state_dict(str(pretrained), weights_only=True))
+            load_weights(name, network, pretrained)
         return network, (0.5,) * 3, (0.5,) * 3
     if name == "alexnet":
         network = alexnet(weights="IMAGENET1K_V1" if pretrained is True else None)
-        if isinstance(pretrained, Path):
-            network.load_state_dict(timm.models.load_state_dict(str(pretrained), weights_only=True))
         del network.classifier[-1]
+        if isinstance(pretrained, Path):
+            load_weights(name, network, pretrained)
         return network, IMAGENET_MEAN, IMAGENET_STD
 
     name = TIMM_NAMES.get(name, name)
@@ -68,11 +69,12 @@ def _build(name: str, image_size: int, pretrained: bool | Path) -> tuple[nn.Modu
     with torch.random.fork_rng(devices=[], enabled=bool(pretrained)):
         fresh = timm.create_model(name, **options)
     if isinstance(pretrained, Path):
-        options["pretrained_cfg_overlay"] = {"file": str(pretrained), "custom_load": False}
-    model = timm.create_model(name, pretrained=True, **options) if pretrained else fresh
-    # timm passes over layers that a file lacks. They then keep the values that the same seed gave the fresh model.
+        model = timm_model_from_file(name, fresh, pretrained, options)
+    else:
+        model = timm.create_model(name, pretrained=True, **options) if pretrained else fresh
+    # timm passes over layers that a download lacks. They keep the values that the same seed gave the fresh model.
     for (layer, weight), start in zip(model.named_parameters(), fresh.parameters(), strict=True):
-        if pretrained and weight.min() < weight.max() and torch.equal(weight, start):
+        if pretrained is True and weight.min() < weight.max() and torch.equal(weight, start):
             raise ValueError(f"it lacks {layer}")
     settings = timm.data.resolve_model_data_config(model)
     return model, tuple(settings["mean"]), tuple(settings["std"])
@@ -111,7 +113,7 @@ def _feature_count(name: str, network: nn.Module, image_size: int) -> int:
     return features.shape[1]
 
 
-def fetch_weights(name: str, folder: Path) -> Path:
+def fetch_weights(name: str, folder: Path, overwrite: bool = False) -> Path:
     """These are the weights that `model.pretrained=true` would download."""
     repository = None if name == "alexnet" else _repository(name)
     try:
@@ -120,8 +122,8 @@ def fetch_weights(name: str, folder: Path) -> Path:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"The weights of {name} could not be fetched ({reason}). Check the network.") from None
     path, content = folder / f"{name}{source.suffix}", source.read_bytes()
-    if path.exists() and path.read_bytes() != content:
-        raise UserError(f"{path} exists and holds other weights. Move it away, or give another folder.")
+    if path.exists() and not overwrite and path.read_bytes() != content:
+        raise UserError(f"{path} exists and holds other weights. Move it, give another folder, or add --overwrite.")
     folder.mkdir(parents=True, exist_ok=True)
     write_whole(path, content)
     return path
