@@ -4,7 +4,8 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+import zlib
+from collections.abc import Callable, Collection, Iterable
 
 Cell = str | int | float | None
 
@@ -27,6 +28,23 @@ def some(names: Collection[str], limit: int = 8) -> str:
 def safe_name(name: str, unsafe: str = r"[^\w-]", longest: int = 200) -> str:
     """As part of a file's name, in at most `longest` bytes. Stored folders are found by it, so it must not change."""
     return re.sub(unsafe, "_", name).encode()[:longest].decode(errors="ignore")
+
+
+def distinct_name(name: str, among: Iterable[str], safe: Callable[[str], str] = safe_name) -> str:
+    """`safe(name)`, with a mark of its own if another name would share that, even where case is ignored."""
+    shared = any(other != name and safe(other).casefold() == safe(name).casefold() for other in among)
+    return f"{safe(name)}-{zlib.crc32(printable(name).encode()):08x}" if shared else safe(name)
+
+
+def split_names(typed: str) -> list[str]:
+    """Names between commas. One that holds a comma may stand in double quotes."""
+    cells = next(csv.reader([" ".join(typed.splitlines())], skipinitialspace=True)) or [""]
+    return [cell.strip(" '\"") for cell in cells]
+
+
+def join_names(names: Iterable[str]) -> str:
+    """What `split_names` reads back."""
+    return ",".join('"{}"'.format(name.replace('"', '""')) if "," in name else name for name in names)
 
 
 def starts_formula(text: str) -> bool:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from ltc_scale.cli import config, demo, models, shard, sweep, training
+from ltc_scale.config.other_tools import our_setting
 from ltc_scale.errors import ReportedError, UserError, note
 from ltc_scale.host import explain_lack_of_memory
 
@@ -30,7 +31,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not words or words[0] not in COMMANDS:
         parser.parse_args(words or ["--help"])
     # Intermixed, so that settings and paths may stand on either side of an option.
-    arguments = commands.choices[words[0]].parse_intermixed_args(words[1:])
+    arguments, unknown = commands.choices[words[0]].parse_known_intermixed_args(words[1:])
+    if unknown:
+        hint = our_setting(unknown[0].partition("=")[0]) if "overrides" in arguments else ""
+        commands.choices[words[0]].error(f"unrecognized arguments: {' '.join(unknown)}. {hint}".strip())
     try:
         return getattr(COMMANDS[words[0]], words[0])(arguments) or 0
     except ReportedError:

@@ -13,7 +13,7 @@ from ltc_scale.data.task import Task, open_manifest, open_task
 from ltc_scale.distributed.launchers import find_place, follow_launchers
 from ltc_scale.errors import UserError
 from ltc_scale.host import lasting_objects
-from ltc_scale.text import safe_name
+from ltc_scale.text import distinct_name
 
 if TYPE_CHECKING:
     from ltc_scale.distributed.ranks import Ranks
@@ -55,5 +55,5 @@ def _for_numbered_target(arguments: argparse.Namespace, domains: list[str]) -> C
     config = load_config(arguments.config, overrides)
     # The default folder is named for the target already. One that is given would be the same for all targets.
     if config.run.dir and config.run.dir != load_config(arguments.config, [*overrides, "run.dir=null"]).run.dir:
-        config.run.dir /= safe_name(domains[number])
+        config.run.dir /= distinct_name(domains[number], domains)
     return config

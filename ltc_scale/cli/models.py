@@ -9,7 +9,7 @@ from pathlib import Path
 from ltc_scale.cli.output import add_overwrite, csv_like, marked, output_file
 from ltc_scale.cli.shard import add_max_unreadable
 from ltc_scale.errors import UserError, note
-from ltc_scale.text import csv_line
+from ltc_scale.text import csv_line, printable
 
 MAX_RUNS = 8
 MAX_IMAGES = 100_000
@@ -149,7 +149,9 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def add_domain(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--domain", metavar="NAME", help="the domain that the images come from (default: the target)")
+    parser.add_argument(
+        "--domain", metavar="NAME", type=printable, help="the domain that the images come from (default: the target)"
+    )
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
+from ltc_scale.config.other_tools import our_setting
 from ltc_scale.config.schema import MAY_CHANGE, Config
 from ltc_scale.errors import UserError, suggest
-from ltc_scale.text import safe_name
+from ltc_scale.text import printable, safe_name, split_names
 
 PRESETS = Path(__file__).parents[1] / "presets"
 MAX_BYTES = 2**20
@@ -38,6 +39,7 @@ def load_config(source: str | Path | None, overrides: Iterable[str] = ()) -> Con
     for settings, name in [(config.data, "shards"), (config.run, "dir"), (config.model, "pretrained")]:
         if isinstance(path := getattr(settings, name), Path):
             setattr(settings, name, Path(os.path.expanduser(path)))  # noqa: PTH111 - Path's raises on "~x"
+    config.data.target = config.data.target and printable(config.data.target)  # The form that shards store names in.
     if config.run.dir is None and config.data.shards and config.data.target:
         config.run.dir = _default_run_dir(config, _config_name(source) if source else config.data.shards.resolve().name)
     return config
@@ -99,7 +101,8 @@ def _flattened(content: Any, source: str | Path) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for section, settings in content.items():
         if section not in Config.model_fields:
-            raise UserError(f"{source} has an unknown section '{section}'. {suggest(section, Config.model_fields)}")
+            hint = our_setting(section) or suggest(section, Config.model_fields)
+            raise UserError(f"{source} has an unknown section '{section}'. {hint}")
         if not isinstance(settings, dict):
             raise UserError(f"In {source}, '{section}' must hold settings, as in {example}.")
         values |= {_known(f"{section}.{key}"): value for key, value in settings.items()}
@@ -110,7 +113,7 @@ def _known(key: str) -> str:
     if key in KEYS:
         return key
     elsewhere = [known for known in KEYS if known.split(".")[1] == key.rpartition(".")[2]]
-    hint = f"Did you mean '{elsewhere[0]}'?" if elsewhere else suggest(key, KEYS)
+    hint = our_setting(key) or (f"Did you mean '{elsewhere[0]}'?" if elsewhere else suggest(key, KEYS))
     raise UserError(f"There is no setting '{key}'. {hint}")
 
 
@@ -123,7 +126,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
     if text == "null":
         return key, None
     if key == "data.sources":
-        return key, [name.strip(" '\"") for name in text.strip("[]").split(",")]
+        return key, split_names(text.strip("[]"))
     adapter: TypeAdapter = TypeAdapter(field.rebuild_annotation())
     try:
         return key, adapter.dump_python(adapter.validate_python(text), mode="json")

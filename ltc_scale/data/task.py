@@ -8,6 +8,7 @@ from ltc_scale.data.manifest import Manifest
 from ltc_scale.data.sharding import recipe_files
 from ltc_scale.errors import UserError, suggest
 from ltc_scale.storage import DamagedError
+from ltc_scale.text import printable, split_names
 
 MAX_NODES = 30_000
 """Domains × classes. Finding each prototype's neighbours takes memory that grows with the square of this."""
@@ -36,6 +37,7 @@ def open_task(folder: Path | None, target: str | None, sources: list[str] | None
         )
     if target is None:
         raise UserError(f"No target is given. Add data.target=NAME, one of: {', '.join(manifest.domains)}.")
+    target, sources = printable(target), sources and as_domains(sources, manifest.domains)
     for key, name in [("data.target", target), *(("data.sources", source) for source in sources or [])]:
         if name not in manifest.domains:
             raise UserError(f"{key}: {folder} has no domain '{name}'. {suggest(name, manifest.domains)}")
@@ -53,6 +55,17 @@ def open_task(folder: Path | None, target: str | None, sources: list[str] | None
     for domain in task.domains:
         check_sizes(folder, manifest, domain)
     return task
+
+
+def as_domains(typed: list[str], domains: list[str]) -> list[str]:
+    """Typed names in the Unicode form that shards store, with those joined again that were split at their own comma."""
+    names = list(map(printable, typed))
+    for domain in sorted(domains, key=len, reverse=True):
+        pieces = split_names(domain)
+        for start in range(len(names)):
+            if names[start : start + len(pieces)] == pieces and not set(pieces) <= set(domains):
+                names[start : start + len(pieces)] = [domain]
+    return names
 
 
 def open_manifest(folder: Path | None) -> Manifest:
