@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from ltc_scale.config.loading import PRESETS, preset_names, read_json
+from ltc_scale.config.other_tools import our_setting
 from ltc_scale.config.schema import Config
 from ltc_scale.errors import UserError, suggest
 
@@ -60,6 +61,7 @@ def _malformed(path: Path, error: ValidationError) -> UserError:
     place = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
         known = Row.model_fields if len(problem["loc"]) > 1 else Sweep.model_fields
-        return UserError(f"{path} has an unknown key '{place}'. {suggest(str(problem['loc'][-1]), known)}")
+        hint = our_setting(place) or suggest(str(problem["loc"][-1]), known)
+        return UserError(f"{path} has an unknown key '{place}'. {hint}")
     example = '{"base": "pacs_r18", "seeds": [0, 1], "rows": [{"vary": {"method.graph": [true, false]}}]}'
     return UserError(f"In {path}, {place or 'the content'} is wrong: {problem['msg']}. A sweep looks like {example}.")

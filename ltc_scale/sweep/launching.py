@@ -40,6 +40,7 @@ def train_locally(runs: list[Run], jobs: int, gpus: list[str]) -> list[Run]:
                 run, place = running.pop(process)
                 free.append(place)
                 if result := run.result():
+                    run.discard_checkpoints()
                     print(f"{_name(run)}: {result.summary()}")
                 else:
                     failed.append(run)
@@ -61,7 +62,7 @@ def _start(run: Run, environment: dict[str, str]) -> subprocess.Popen:
 
 
 def _name(run: Run) -> str:
-    return f"{run.setting.name} → {run.target}, seed {run.seed}"
+    return f"{run.setting.title} → {run.target}, seed {run.seed}"
 
 
 def _last_words(run: Run) -> str:

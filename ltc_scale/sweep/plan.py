@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,15 +11,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ltc_scale.config.automatic import resolve
-from ltc_scale.config.loading import load_config
+from ltc_scale.config.loading import flat_values, load_config, read_json
 from ltc_scale.config.schema import Config
-from ltc_scale.data.task import open_manifest, open_task
+from ltc_scale.data.task import as_domains, open_manifest, open_task
 from ltc_scale.errors import UserError
 from ltc_scale.locking import FolderLock
 from ltc_scale.runs.folder import Result, RunCard, RunFolder
 from ltc_scale.storage import write_json
 from ltc_scale.sweep.definition import Row, Sweep
-from ltc_scale.text import safe_name
+from ltc_scale.text import distinct_name, join_names, name_key, safe_name
 
 MAX_RUNS = 1000
 """Also the largest array that SLURM takes by default."""
@@ -30,10 +31,16 @@ class Setting(NamedTuple):
 
     row: Row
     varied: dict[str, Any]
+    altered: tuple[str, ...] = ()
+    """What the command line changes in a named row, where that could make its name untrue."""
 
     @property
     def name(self) -> str:
         return ", ".join(filter(None, [self.row.name, *_overrides(self.varied)])) or "default"
+
+    @property
+    def title(self) -> str:
+        return ", ".join([self.name, *self.altered])
 
 
 @dataclass(frozen=True)
@@ -52,24 +59,31 @@ class Run:
     def log(self) -> Path:
         return self.folder.with_name(f"{self.folder.name}.log")
 
+    @property
+    def discard_mark(self) -> Path:
+        """It is there while the run's checkpoints are to be deleted once it has finished."""
+        return self.folder.with_name(f".{self.folder.name}.discard-checkpoints")
+
     def result(self) -> Result | None:
         return RunFolder(self.folder).result()
+
+    def discard_checkpoints(self) -> None:
+        folder = RunFolder(self.folder)
+        if self.discard_mark.exists() and self.result() and folder.has_model():
+            shutil.rmtree(folder.checkpoints, ignore_errors=True)
+            self.discard_mark.unlink(missing_ok=True)
 
 
 def plan_runs(sweep: Sweep, overrides: Sequence[str], out: Path) -> list[Run]:
     """In the table's order. A row's own settings win over `overrides`, and those over the sweep's."""
     shared = [*_overrides(sweep.set), *overrides]
     first = sweep.rows[0]
-    targets = sweep.targets or _labelled_domains(first.base or sweep.base, [*shared, *_overrides(first.set)])
+    shards = load_config(first.base or sweep.base, [*shared, *_overrides(first.set)]).data.shards
+    targets = _targets(sweep.targets, shards)
     count = len(targets) * len(sweep.seeds) * sum(math.prod(map(len, row.vary.values())) for row in sweep.rows)
     if count > MAX_RUNS:
         raise UserError(f"The sweep has {count:,} runs, over the limit of {MAX_RUNS:,}. Split it into several.")
-    runs = [
-        run
-        for row in sweep.rows
-        for values in product(*row.vary.values())
-        for run in _runs_of(Setting(row, dict(zip(row.vary, values, strict=True))), sweep, shared, targets, out)
-    ]
+    runs = [run for row in sweep.rows for run in _runs_of(row, sweep, overrides, targets, out)]
     if not runs:
         raise UserError("Every target is among data.sources, so there is nothing to train. Give other --targets.")
     folder, users = Counter(run.folder for run in runs).most_common(1)[0]
@@ -80,18 +94,51 @@ def plan_runs(sweep: Sweep, overrides: Sequence[str], out: Path) -> list[Run]:
     return runs
 
 
-def _runs_of(setting: Setting, sweep: Sweep, shared: list[str], targets: list[str], out: Path) -> Iterator[Run]:
-    overrides = [*shared, *_overrides(setting.row.set), *_overrides(setting.varied)]
-    for key in (override.partition("=")[0] for override in overrides):
-        if key in OWN_KEYS:
+def _runs_of(row: Row, sweep: Sweep, given: Sequence[str], targets: list[str], out: Path) -> Iterator[Run]:
+    settings = [Setting(row, dict(zip(row.vary, values, strict=True))) for values in product(*row.vary.values())]
+    base, names = row.base or sweep.base, [setting.name for setting in settings]
+    for setting in settings:
+        own = [*_overrides(row.set), *_overrides(setting.varied)]
+        overrides = [*_overrides(sweep.set), *given, *own]
+        if key := next((key for key in map(_key, overrides) if key in OWN_KEYS), None):
             raise UserError(f"A sweep sets {key} itself. Use {OWN_KEYS[key]}.")
-    for target, seed in product(targets, sweep.seeds):
-        folder = out.absolute() / _file_name(setting.name) / f"{_file_name(target)}-seed{seed}"
-        config = load_config(setting.row.base or sweep.base, [*overrides, f"run.seed={seed}"])
-        config.data.target, config.run.dir = target, folder
-        if target not in (config.data.sources or []):
-            _check(config, folder)
-            yield Run(setting, target, seed, folder, config)
+        if row.name:
+            as_written = load_config(base, [*_overrides(sweep.set), *own])
+            setting = setting._replace(altered=_altered(row, sweep, given, as_written, load_config(base, overrides)))
+        line = out.absolute() / distinct_name(setting.name, names, _file_name)
+        for target, seed in product(targets, sweep.seeds):
+            config = load_config(base, [*overrides, f"run.seed={seed}"])
+            domains = _domains(config.data.shards)
+            config.data.target, config.run.dir = target, (folder := _run_folder(line, target, seed, domains))
+            if target not in as_domains(config.data.sources or [], domains):
+                _check(config, folder)
+                yield Run(setting, target, seed, folder, config)
+
+
+def _altered(row: Row, sweep: Sweep, given: Sequence[str], as_written: Config, config: Config) -> tuple[str, ...]:
+    """A row's name speaks of its method, of the keys that tell it from other rows, and of its own base's model."""
+    telling = {key for each in sweep.rows for key in each.set}
+    method = as_written.method.name
+    if config.method.name != method and ("method.name" in telling or name_key(method) in name_key(row.name)):
+        raise UserError(
+            f"method.name={config.method.name} would change the method of the row '{row.name}', which is {method}. "
+            "Leave it out, or sweep over a preset with --vary method.name=A,B."
+        )
+    before, after = flat_values(as_written), flat_values(config)
+    sections = ("method.", "model.") if row.base else ("method.",)
+    return tuple(
+        override
+        for key, override in {_key(override): override for override in given}.items()
+        if before.get(key) != after.get(key) and (key in telling or key.startswith(sections))
+    )
+
+
+def _run_folder(line: Path, target: str, seed: int, domains: list[str]) -> Path:
+    """Domains whose names reduce to the same are told apart, unless this one has the plain folder already."""
+    plain = f"{_file_name(target)}-seed{seed}"
+    if (earlier := line / f"{plain}.json").is_file() and read_json(earlier)["data"]["target"] == target:
+        return line / plain
+    return line / f"{distinct_name(target, domains, _file_name)}-seed{seed}"
 
 
 def _check(config: Config, folder: Path) -> None:
@@ -108,9 +155,19 @@ def _check(config: Config, folder: Path) -> None:
     raise UserError(min(refusals, key=len))
 
 
-def _labelled_domains(base: str | None, overrides: list[str]) -> list[str]:
-    manifest = open_manifest(load_config(base, overrides).data.shards)
+def _targets(given: list[str] | None, shards: Path | None) -> list[str]:
+    if given:
+        return as_domains(given, _domains(shards))
+    manifest = open_manifest(shards)
     return [domain for domain in manifest.domains if any(split.labelled for split in manifest.splits[domain].values())]
+
+
+def _domains(shards: Path | None) -> list[str]:
+    return open_manifest(shards).domains
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0]
 
 
 def _overrides(values: dict[str, Any]) -> list[str]:
@@ -119,7 +176,7 @@ def _overrides(values: dict[str, Any]) -> list[str]:
 
 def _text(value: Any) -> str:
     if isinstance(value, list):
-        return ",".join(map(str, value))
+        return join_names(map(str, value))
     return value if isinstance(value, str) else json.dumps(value)
 
 
@@ -139,8 +196,12 @@ def locked(out: Path) -> FolderLock:
     return FolderLock(out / ".lock", f"Another sweep is training in {out}. Wait for it to end, or give another --out.")
 
 
-def write_configs(runs: list[Run]) -> None:
+def write_configs(runs: list[Run], keep_checkpoints: bool) -> None:
     """Whole, so that a run which waits in a queue is not changed by an edit to its base."""
     for run in runs:
         run.folder.parent.mkdir(exist_ok=True)
         write_json(run.config_file, run.config.model_dump(mode="json"))
+        if keep_checkpoints:
+            run.discard_mark.unlink(missing_ok=True)
+        else:
+            run.discard_mark.touch()

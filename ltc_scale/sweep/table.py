@@ -4,7 +4,6 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from tabulate import tabulate
@@ -12,7 +11,7 @@ from tabulate import tabulate
 from ltc_scale.config.loading import flat_values
 from ltc_scale.method.settings import method_class
 from ltc_scale.runs.folder import Result
-from ltc_scale.storage import write_whole
+from ltc_scale.sweep.latex import latex_table
 from ltc_scale.sweep.plan import Run
 from ltc_scale.text import Cell, csv_line
 
@@ -65,27 +64,37 @@ def table_of(runs: list[Run], measure: Callable[[Result], float | None]) -> Tabl
 
 
 def line_name(run: Run) -> str:
-    return run.setting.name + " (uses target labels)" * method_class(run.config.method.name).uses_target_labels
+    return run.setting.title + " (uses target labels)" * method_class(run.config.method.name).uses_target_labels
 
 
-def write_tables(title: str, runs: list[Run], accuracy: Table, out: Path) -> str:
-    """Writes table.md, table.csv and runs.csv, and returns the first."""
+def table_files(title: str, overrides: list[str], runs: list[Run]) -> dict[str, bytes]:
+    """By name. `overrides` are the command line's, which the rows' names do not show."""
+    accuracy = table_of(runs, lambda result: result.target_accuracy)
     seeds = ", ".join(map(str, dict.fromkeys(run.seed for run in runs)))
+    caption = f"Target accuracy at the last step, in percent: mean ± deviation over seeds {seeds}."
+    if overrides:
+        caption += f" Unless a row sets its own: {' '.join(overrides)}."
     markdown = (
-        f"# {_escaped(title)}\n\nTarget accuracy at the last step, in percent: mean ± deviation over seeds {seeds}.\n\n"
-        f"{_markdown(accuracy, 2)}\n\nThe label-free target score, from 0 to 1. Choose settings by this one.\n\n"
+        f"# {_escaped(title)}\n\n{_escaped(caption)}\n\n{_markdown(accuracy, 2)}\n\n"
+        "The label-free target score, from 0 to 1. A low one is a sign of failure; it does not rank settings.\n\n"
         f"{_markdown(table_of(runs, lambda result: result.target_score), 3)}\n"
     )
-    write_whole(out / "table.md", markdown.encode())
-    write_whole(out / "table.csv", b"".join(map(csv_line, _table_rows(accuracy))))
-    write_whole(out / "runs.csv", b"".join(map(csv_line, _run_rows(runs))))
-    return markdown
+    files = {
+        "table.md": markdown.encode(errors="backslashreplace"),
+        "table.tex": latex_table(f"{title}. {caption}", _cells(accuracy, 2)).encode(errors="backslashreplace"),
+        "table.csv": b"".join(map(csv_line, _table_rows(accuracy))),
+        "runs.csv": b"".join(map(csv_line, _run_rows(runs))),
+    }
+    return files | ({"curves.svg": _drawn(curves)} if (curves := _curves(runs, accuracy)) else {})
+
+
+def _cells(table: Table, digits: int) -> list[list[str]]:
+    headings = ["Setting", *("Avg" if target is AVERAGE else f"→ {target}" for target in next(iter(table.values())))]
+    return [headings, *([name, *(entry.text(digits) for entry in line.values())] for name, line in table.items())]
 
 
 def _markdown(table: Table, digits: int) -> str:
-    columns = next(iter(table.values()))
-    rows = [["Setting", *("Avg" if target is AVERAGE else f"→ {_escaped(str(target))}" for target in columns)]]
-    rows += [[_escaped(name), *(entry.text(digits) for entry in line.values())] for name, line in table.items()]
+    rows = [list(map(_escaped, row)) for row in _cells(table, digits)]
     return tabulate(rows, "firstrow", "github", disable_numparse=True)
 
 
@@ -110,16 +119,7 @@ def _run_rows(runs: list[Run]) -> Iterator[list[Cell]]:
         yield [line_name(run), run.target, run.seed, *(getattr(result, key, None) for key in measures), str(run.folder)]
 
 
-def summarise(title: str, runs: list[Run], out: Path) -> None:
-    accuracy = table_of(runs, lambda result: result.target_accuracy)
-    print(f"\n{write_tables(title, runs, accuracy, out)}")
-    finished = sum(run.result() is not None for run in runs)
-    print(f"{finished} of {len(runs)} runs are finished. The table is in {out / 'table.md'} and table.csv.")
-    if curves := write_curves(runs, accuracy, out):
-        print(f"The curves are in {curves}.")
-
-
-def write_curves(runs: list[Run], accuracy: Table, out: Path) -> Path | None:
+def _curves(runs: list[Run], accuracy: Table) -> dict[tuple[str, str], Curve]:
     """With several targets, a curve is of their average."""
     curves: dict[tuple[str, str], Curve] = defaultdict(dict)
     for run in runs:
@@ -130,10 +130,7 @@ def write_curves(runs: list[Run], accuracy: Table, out: Path) -> Path | None:
             # Read back from the configuration, as a value from the command line is text.
             if type(value := flat_values(run.config)[key]) in (int, float) and entry.values:
                 curves[run.setting.row.name, key][value] = entry
-    if not curves:
-        return None
-    write_whole(out / "curves.svg", _drawn(curves))
-    return out / "curves.svg"
+    return curves
 
 
 def _drawn(curves: dict[tuple[str, str], Curve]) -> bytes:

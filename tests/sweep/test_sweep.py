@@ -3,6 +3,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import statistics
 import subprocess
@@ -18,10 +19,12 @@ from hypothesis import strategies as st
 from ltc_scale import cli
 from ltc_scale.config.automatic import resolve
 from ltc_scale.config.loading import load_config
+from ltc_scale.data.manifest import Manifest
 from ltc_scale.data.task import open_task
 from ltc_scale.runs.folder import Result, RunCard
 from ltc_scale.sweep import launching, plan
 from ltc_scale.sweep.definition import SWEEPS, read_sweep
+from ltc_scale.sweep.latex import latex_table
 from ltc_scale.sweep.table import Entry
 
 ROOT = Path(__file__).parents[2]
@@ -55,6 +58,9 @@ def trainer(monkeypatch, finished_run):
             config.data.sources = task.sources
             run.folder.mkdir(exist_ok=True)
             RunCard(data_checksum=task.manifest.checksum(), config=config).save(run.folder)
+            for part in ("checkpoints", "model"):
+                (run.folder / part).mkdir(exist_ok=True)
+            (run.folder / "model" / "model.json").touch()
             run.log.write_text("step 3\nError: the reason\n")
             if run.folder.name in self.failing:
                 return subprocess.Popen(["false"])
@@ -85,8 +91,9 @@ def test_a_stopped_sweep_resumes_and_ends_with_the_result_of_an_unbroken_run(
     finally:
         sweep.send_signal(signal.SIGTERM)
         sweep.wait(600)
-    assert (folder / "checkpoints").exists()
+    assert (folder / "checkpoints").exists() or (folder / "result.json").exists()
     assert cli.main(command) == 0
+    assert not (folder / "checkpoints").exists()
     assert table(tmp_path) == [["Setting", "→ red"], ["default", f"{Result.load(finished_run).target_accuracy:.2f}"]]
 
 
@@ -153,6 +160,9 @@ def test_rows_win_over_the_command_line_and_that_over_the_file(words, trainer, t
         ({"rows": [{"vary": {f"k{number}": list(range(99)) for number in range(9)}}]}, [], "over the limit"),
         ({}, ["run.seed=1"], "Use --seeds"),
         ({}, ["--vary=method.graph"], "has no values"),
+        ({"rows": [{"name": "LtC-MSDA"}]}, ["method.name=dann"], "change the method of the row 'LtC-MSDA'"),
+        ({"rows": [{"name": "Ours"}, {"set": {"method.name": "m3sda"}}]}, ["method.name=dann"], "the row 'Ours'"),
+        ({"set": {"gradient_accumulation_steps": 2}}, [], "'train.accumulate'"),
         ({}, ["--jobs=0"], "--jobs"),
         ({}, ["--sbatch=--nodes=2"], "Add --slurm"),
         ({"targets": ["red"]}, ["data.sources=red"], "nothing to train"),
@@ -197,6 +207,7 @@ def test_slurm_gets_an_array_of_the_unfinished_runs_and_a_job_for_the_table(word
 
 
 def test_the_shipped_sweeps_have_valid_settings_and_the_sizes_that_the_docs_give(monkeypatch):
+    monkeypatch.setattr(plan, "_domains", lambda shards: [])
     monkeypatch.setattr(plan, "_check", lambda config, folder: resolve(config, gpu=True))
     sizes = {file.stem: len(plan.plan_runs(read_sweep(file.stem), [], Path("out"))) for file in SWEEPS.glob("*.json")}
     assert sizes == {name: int(runs) for name, runs in re.findall(r"\| `(\w+)` \| (\d+) \|", PAGE)}
@@ -214,3 +225,60 @@ def test_the_docs_example_and_a_preset_are_sweeps(shards, tmp_path, capsys):
 def test_a_cell_is_the_mean_and_the_sample_deviation(values):
     mean, deviation = map(float, Entry(values, len(values)).text(2).split(" ± "))
     assert (mean, deviation) == pytest.approx((statistics.mean(values), statistics.stdev(values)), abs=0.0051)
+
+
+def test_a_line_shows_what_the_command_line_changed_in_it(words, trainer, tmp_path):
+    rows = [{"name": "With the graph"}, {"name": "Without", "set": {"method.graph": False}}]
+    assert cli.main(words({"targets": ["red"], "seeds": [0], "rows": rows}, "method.graph=false")) == 0
+    assert [line[0] for line in table(tmp_path)[1:]] == ["With the graph, method.graph=false", "Without"]
+    assert [run.folder.parent.name for run, _ in trainer.started] == ["With_the_graph", "Without"]
+    assert "train.steps=40" in (tmp_path / "out" / "table.md").read_text()
+
+
+def test_the_table_is_also_latex_with_names_that_stay_text(words, trainer, tmp_path):
+    rows = [{"name": r"[λ₁] 5% & \input{x}_$"}]
+    assert cli.main(words({"targets": ["red"], "seeds": [0, 1], "rows": rows})) == 0
+    lines = (tmp_path / "out" / "table.tex").read_text().splitlines()
+    assert r"Setting & $\rightarrow$ red \\" in lines
+    assert r"{[}$\lambda$$_1${]} 5\% \& \textbackslash{}input\{x\}\_\$ & 58.00 $\pm$ 7.07 \\" in lines
+
+
+@given(st.text(r"\{}$&#^_~%[]*a " + "\n"))
+def test_no_name_adds_a_cell_a_line_or_a_command_to_the_latex(name):
+    line = latex_table("", [["Setting"], [name, "1"]]).splitlines()[-4]
+    assert re.fullmatch(r"([a ]|\\[{}$&#_%]|\\text[a-z]+\{\}|\{[\[\]*]\})* & 1 \\\\", line)
+
+
+def test_finished_runs_lose_their_checkpoints_unless_they_were_to_be_kept(words, trainer, tmp_path):
+    trainer.failing = {"red-seed2"}
+    assert cli.main(words({"targets": ["red"], "seeds": [0]}, "--keep-checkpoints")) == 0
+    assert cli.main(words({"targets": ["red"]})) == 1
+    assert sorted(path.parent.name for path in tmp_path.rglob("checkpoints")) == ["red-seed0", "red-seed2"]
+
+
+def test_a_table_of_the_users_own_is_replaced_only_when_told_to(words, trainer, tmp_path):
+    command = words({"targets": ["red"], "seeds": [0]}, "--vary=method.sigma=1,2")
+    assert cli.main(command) == 0 and cli.main(command) == 0
+    (mine := tmp_path / "out" / "table.tex").write_text("for the thesis")
+    assert cli.main(command) == 1 and mine.read_text() == "for the thesis"
+    assert cli.main([*command, "--overwrite"]) == 0 and "tabular" in mine.read_text()
+
+
+def test_targets_with_awkward_names_get_a_folder_each_and_keep_one_that_they_have(words, trainer, shards, tmp_path):
+    def sweep(domains, targets):
+        manifest = Manifest.load(shards)
+        splits = dict(zip(domains, manifest.splits.values(), strict=True))
+        manifest.model_copy(update={"domains": domains, "splits": splits}).save(tmp_path / "shards")
+        trainer.started = []
+        assert cli.main(words({"seeds": [0]}, f"data.shards={tmp_path / 'shards'}", f"--targets={targets}")) == 0
+        return [run.folder for run, _ in trainer.started]
+
+    shutil.copytree(shards, tmp_path / "shards")
+    domains = ["site 1", "site_1", "Orl\xe9ans, France"]
+    first, third = sweep(domains, "site 1,Orle\u0301ans, France")
+    assert third.name == "Orl\xe9ans_France-seed0"
+    for suffix in ("", ".json"):  # As a sweep of that target alone once named them.
+        Path(f"{first}{suffix}").rename(first.with_name(f"site_1-seed0{suffix}"))
+    (second,) = sweep(domains, "site 1,site_1")
+    assert re.fullmatch("site_1-[0-9a-f]{8}-seed0", second.name)
+    assert table(tmp_path)[1] == ["default", "56.00", "56.00", "56.00"]
