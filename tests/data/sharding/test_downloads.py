@@ -30,6 +30,14 @@ class Handler(BaseHTTPRequestHandler):
         server, path = self.server, self.path[1:]
         start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if server.takes_ranges else 0
         server.requests.append((path, start))
+        if path == "real.zip" and server.script:
+            status, headers, body = server.script.pop(0)
+            self.send_response(status)
+            for name, value in headers.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body)
+            return
         content = server.files.get(path, 404)
         if isinstance(content, int) or start >= len(content):
             self.send_error(content if isinstance(content, int) else 416)
@@ -49,6 +57,7 @@ def server(monkeypatch):
     monkeypatch.setattr(download, "RETRY_PAUSES", (0, 0))
     with HTTPServer(("127.0.0.1", 0), Handler) as local:
         local.files, local.breaks_at, local.requests, local.takes_ranges, local.bytes_a_reply = {}, {}, [], True, None
+        local.script = []  # The next replies for real.zip: status, headers and body.
         threading.Thread(target=local.serve_forever, args=(0.01,), daemon=True).start()
         yield local
         local.shutdown()
@@ -127,6 +136,34 @@ def test_the_same_command_goes_on_with_a_broken_download(takes_ranges, recipe, s
     server.requests.clear()
     assert shard(recipe) == EXPECTED
     assert server.requests == [("real.zip", 500 if takes_ranges else 0), ("sketch.zip", 0)]
+
+
+@pytest.mark.parametrize("headers", [{}, {"Content-Length": 100}], ids=["no length", "shortened length"])
+def test_a_short_reply_that_looks_whole_is_resumed(headers, recipe, server, shard):
+    content = server.files["real.zip"]
+    span = {"Content-Range": f"bytes 50-199/{len(content)}", "Content-Length": 150}
+    server.script = [(200, headers, content[:100]), (206, span, content[50:200]), (408, {}, b"")]
+    assert shard(recipe) == EXPECTED
+    assert starts(server) == [0, 100, 200, 200]
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        ((200, {"Content-Type": "text/html"}, b"<html>Log in</html>"), "answers with a web page"),
+        ((200, {}, b"Busy. " * 99), "does not continue"),
+        ((407, {}, b""), "proxy answers 407, and wants a login"),
+        ((408, {}, b""), "answers 408.*goes on from where it stopped"),
+    ],
+    ids=["web page", "text", "proxy", "timeout"],
+)
+def test_an_error_page_leaves_the_partial_file_and_is_no_dead_link(reply, message, recipe, server, shard, out):
+    server.script = [(200, {}, start := server.files["real.zip"][:100]), *[reply] * 3]
+    with pytest.raises(UserError, match=f"^Cannot download.*{message}"):
+        shard(recipe)
+    assert (out / "downloads/real.zip.partial").read_bytes() == start
+    server.script.clear()
+    assert shard(recipe) == EXPECTED
 
 
 def test_a_download_that_stopped_after_its_last_byte_is_verified_and_used(recipe, server, shard, out):

@@ -1,14 +1,16 @@
 """Where a recipe's files come from: a folder at hand, or downloads that resume and are named only once verified."""
 
 import hashlib
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from http import HTTPStatus
-from http.client import HTTPException
+from http.client import HTTPException, HTTPResponse
 from pathlib import Path
 from ssl import SSLError
+from typing import BinaryIO
 from urllib.error import HTTPError, URLError
 from urllib.request import Request, urlopen
 
@@ -23,8 +25,10 @@ SEARCH_DEPTH = 3
 CHUNK_BYTES = 2**20
 STALL_SECONDS = 30
 RETRY_PAUSES = (1, 4)
-"""Seconds before each new try. The count starts again whenever a try gets further than any before."""
+"""Seconds before each new try. A try that gets further needs no pause, and starts the count again."""
 _BY_OTHER_MEANS = "get the file elsewhere, put it in a folder, and add --from DIR"
+_ENDED_EARLY = "the connection closed early"
+_PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_EARLY, HTTPStatus.TOO_MANY_REQUESTS)
 
 
 @dataclass
@@ -93,9 +97,10 @@ def download(url: str, target: Path, md5: str, progress: Progress) -> None:
     partial = target.with_name(f"{target.name}.partial")
     partial.touch()
     failures, furthest = 0, partial.stat().st_size
-    while fault := _try_the_rest(url, partial, progress):
+    while fault := _try_the_rest(url, partial, md5, progress):
         if partial.stat().st_size > furthest:
             failures, furthest = 0, partial.stat().st_size
+            continue
         if failures == len(RETRY_PAUSES):
             raise UserError(
                 f"Cannot download {url}: {fault}. The same command goes on from where it stopped. "
@@ -103,12 +108,6 @@ def download(url: str, target: Path, md5: str, progress: Progress) -> None:
             )
         time.sleep(RETRY_PAUSES[failures])
         failures += 1
-    if (found := md5_of(partial)) != md5:
-        rejected = partial.replace(partial.with_suffix(".rejected"))
-        raise UserError(
-            f"{url} did not give the published file: its MD5 is {found}, not {md5}. It is set aside as {rejected}. "
-            f"The same command downloads it afresh; or {_BY_OTHER_MEANS}."
-        )
     partial.replace(target)
 
 
@@ -117,26 +116,64 @@ def md5_of(path: Path) -> str:
         return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
 
 
-def _try_the_rest(url: str, partial: Path, progress: Progress) -> str | None:
-    """Returns what went wrong, if another try might get past it."""
+def _try_the_rest(url: str, partial: Path, md5: str, progress: Progress) -> str | None:
+    """None once the file is whole and right. Otherwise what went wrong, if another try might get past it."""
     have = partial.stat().st_size
     try:
         with urlopen(Request(url, headers={"Range": f"bytes={have}-"} if have else {}), timeout=STALL_SECONDS) as reply:
-            have = have if reply.status == HTTPStatus.PARTIAL_CONTENT else 0
-            total = None if reply.length is None else have + reply.length
-            bar = progress.bar(partial.stem, total, done=have, unit="B")
-            with bar, partial.open("ab" if have else "wb") as file:
-                while chunk := reply.read1(CHUNK_BYTES):
-                    bar.update(file.write(chunk))
-                return "the connection closed early" if total and file.tell() < total else None
+            if reply.headers.get_content_type() == "text/html":
+                return "the server answers with a web page"
+            span = re.fullmatch(r"bytes (\d+)-\d+/(?:(\d+)|\*)", reply.headers.get("Content-Range", ""))
+            start = int(span[1]) if span else have * (reply.status == HTTPStatus.PARTIAL_CONTENT)
+            size = int(span[2]) if span and span[2] else None
+            end = None if reply.length is None else start + reply.length
+            with partial.open("r+b") as file:
+                if start > have or not _repeats(reply, file, start, have):
+                    return f"the reply does not continue {partial}. If that lasts, delete that file"
+                with progress.bar(partial.stem, size or end, done=have, unit="B") as bar:
+                    while chunk := reply.read1(CHUNK_BYTES):
+                        bar.update(file.write(chunk))
+                if file.tell() < (size or end or 0):
+                    return _ENDED_EARLY
+        # A proxy may cut a reply and correct its length, so only the server's word or a second try proves the end.
+        is_whole = size is not None or end == have
     except HTTPError as error:
-        if error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            return None  # There is no rest.
-        answer = f"the server answers {error.code} {error.reason}"
-        if error.code >= 500 or error.code == HTTPStatus.TOO_MANY_REQUESTS:
-            return answer
-        raise UserError(f"The link {url} is dead: {answer}. To go on, {_BY_OTHER_MEANS}.") from None
+        if error.code != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return _passing_fault(url, error)
+        is_whole = True
     except URLError as error:
         return str(error.reason)
     except (HTTPException, ConnectionError, TimeoutError, SSLError) as error:
         return str(error)
+    if (found := md5_of(partial)) == md5:
+        return None
+    if not is_whole:
+        return _ENDED_EARLY
+    rejected = partial.replace(partial.with_suffix(".rejected"))
+    raise UserError(
+        f"{url} did not give the published file: its MD5 is {found}, not {md5}. It is set aside as {rejected}. "
+        f"The same command downloads it afresh; or {_BY_OTHER_MEANS}."
+    )
+
+
+def _repeats(reply: HTTPResponse, file: BinaryIO, start: int, have: int) -> bool:
+    """Read past what is here already. A server that starts over sends the same bytes, and an error page does not."""
+    file.seek(start)
+    while file.tell() < have:
+        if not (chunk := reply.read1(min(CHUNK_BYTES, have - file.tell()))):
+            raise ConnectionError(_ENDED_EARLY)
+        if chunk != file.read(len(chunk)):
+            return False
+    return True
+
+
+def _passing_fault(url: str, error: HTTPError) -> str:
+    answer = f"the server answers {error.code} {error.reason}"
+    if error.code == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
+        raise UserError(
+            f"Cannot download {url}: your proxy answers {error.code}, and wants a login. Put it in http_proxy and "
+            "https_proxy, as http://USER:PASSWORD@HOST:PORT. The same command then goes on from where it stopped."
+        ) from None
+    if error.code < 500 and error.code not in _PASSING:
+        raise UserError(f"The link {url} is dead: {answer}. To go on, {_BY_OTHER_MEANS}.") from None
+    return answer
