@@ -50,7 +50,11 @@ def plain_loop(source: Path, out: Path) -> None:
 
 def loop_with_our_cleaning(source: Path, out: Path) -> None:
     """Shows how much of the gain is the cleaning code's."""
-    _shard_writer_loop(source, out, partial(image_to_store, shorter_side=SHORTER_SIDE))
+    _shard_writer_loop(source, out, _our_cleaning)
+
+
+def _our_cleaning(content: bytes) -> tuple[bytes, str]:
+    return image_to_store(content, SHORTER_SIDE)[:2]
 
 
 def _shard_writer_loop(source: Path, out: Path, clean: Callable[[bytes], tuple[bytes, str]]) -> None:

@@ -13,6 +13,8 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ltc_scale.errors import UserError
+from ltc_scale.images import PixelRange, PixelRanges, deep_pixels
+from ltc_scale.images.deep_pixels import Extent
 
 MAX_PIXELS = 120_000_000
 MAX_ASPECT = 4
@@ -20,6 +22,7 @@ MAX_ASPECT = 4
 JPEG_QUALITY = 90
 RESAMPLING = Image.Resampling.HAMMING
 """Antialiased, and about as sharp as bicubic when reducing, with half the taps."""
+NEARLY_WHITE = 208
 
 # MAX_PIXELS takes the place of this warning.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -49,29 +52,40 @@ class UnreadableImageError(UserError):
     """An image that cannot be used. The message is the reason alone: the caller knows which file it gave."""
 
 
+class Treatment(NamedTuple):
+    """What cleaning chose from an image's values."""
+
+    pixel_range: PixelRange | None = None
+    """The values that became black and white, if it is deep."""
+    on_black: bool = False
+
+
 class StoredImage(NamedTuple):
     content: bytes
     extension: str
+    treatment: Treatment = Treatment()
 
 
-def open_image(source: str | Path | bytes, shorter_side: int | None = None) -> Image.Image:
+def open_image(
+    source: str | Path | bytes, shorter_side: int | None = None, ranges: PixelRanges | None = None
+) -> Image.Image:
     """A file as upright 8-bit RGB. With `shorter_side`, a JPEG may come back reduced, though not below that."""
     with _opened(source) as image:
         if shorter_side:
             image.draft(None, (shorter_side, shorter_side))
-        return clean_image(image)
+        return clean_image(image, ranges)
 
 
-def clean_image(image: Image.Image) -> Image.Image:
-    """An upright 8-bit RGB copy, with transparency laid on white."""
+def clean_image(image: Image.Image, ranges: PixelRanges | None = None) -> Image.Image:
+    """An upright, opaque 8-bit RGB copy. `ranges` are its domain's; without, a deep image gets its own bit depth's."""
     with _as_unreadable():
         _refuse_oversized(image)
-        clean = _upright_opaque(image).convert("RGB")
+        clean = _upright_opaque(image, ranges)[0].convert("RGB")
     clean.info = {}  # With its orientation tag, a second cleaning would turn it again.
     return clean
 
 
-def image_to_store(content: bytes, shorter_side: int) -> StoredImage:
+def image_to_store(content: bytes, shorter_side: int, ranges: PixelRanges | None = None) -> StoredImage:
     """A file as a clean JPEG or PNG of capped size. One that is so already keeps its bytes."""
     with _opened(content) as image:
         scale = min(1, shorter_side / min(image.size), MAX_ASPECT * shorter_side / max(image.size))
@@ -83,11 +97,26 @@ def image_to_store(content: bytes, shorter_side: int) -> StoredImage:
 
         full_size = image.size
         image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
-        clean = _upright_opaque(image)
+        clean, treatment = _upright_opaque(image, ranges)
         lossless = image.format not in _JPEG_FORMATS and (scale == 1 or _is_line_art(clean))
         short, long = (max(1, round(side * scale)) for side in sorted(full_size))
         size = (long, short) if clean.width > clean.height else (short, long)
-        return _encode(clean.resize(size, RESAMPLING, reducing_gap=2), lossless)
+        return StoredImage(*_encode(clean.resize(size, RESAMPLING, reducing_gap=2), lossless), treatment)
+
+
+def treatment_of(content: bytes, ranges: PixelRanges | None) -> Treatment:
+    """That of `image_to_store`. Only a deep or transparent image is decoded to find it."""
+    with _opened(content) as image:
+        is_plain = not (deep_pixels.is_deep(image) or image.has_transparency_data)
+        return Treatment() if is_plain else _upright_opaque(image, ranges)[1]
+
+
+def extent_of(content: bytes) -> Extent | None:
+    """None unless the image is deep."""
+    with _opened(content) as image:
+        if not deep_pixels.is_deep(image):
+            return None
+        return deep_pixels.extent(deep_pixels.kind_of(image), deep_pixels.deep_values(image))
 
 
 def square(clean: Image.Image, side: int) -> np.ndarray:
@@ -95,10 +124,12 @@ def square(clean: Image.Image, side: int) -> np.ndarray:
     return np.asarray(clean.resize((side, side), Image.Resampling.BILINEAR))
 
 
-def square_of_file(path: str | Path, side: int, shorter_side: int) -> np.ndarray | str:
+def square_of_file(
+    path: str | Path, side: int, shorter_side: int, ranges: PixelRanges | None = None
+) -> np.ndarray | str:
     """The square, or the reason why the file cannot be read."""
     try:
-        return square(open_image(path, shorter_side), side)
+        return square(open_image(path, shorter_side, ranges), side)
     except UnreadableImageError as error:
         return str(error)
 
@@ -174,30 +205,33 @@ def _orientation(image: Image.Image) -> int | None:
         return None
 
 
-def _upright_opaque(image: Image.Image) -> Image.Image:
+def _upright_opaque(image: Image.Image, ranges: PixelRanges | None) -> tuple[Image.Image, Treatment]:
     """As RGB, or as L if it is grey, which is a third of the work to resize and store."""
+    values, pixel_range = deep_pixels.deep_values(image) if deep_pixels.is_deep(image) else None, None
     image.load()
-    if (orientation := _orientation(image)) in _TURNS:
+    orientation = _orientation(image)
+    if values is not None:
+        kind = deep_pixels.kind_of(image)
+        pixel_range = (ranges or {}).get(kind) or deep_pixels.usual_range(*deep_pixels.extent(kind, values))
+        image = deep_pixels.eight_bit(image, values, pixel_range)
+    if orientation in _TURNS:
         image = image.transpose(_TURNS[orientation])
-    if image.mode == "F" or image.mode.startswith("I"):
-        image = _eight_bit(image)
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if not image.has_transparency_data:
-        return image if image.mode == mode else image.convert(mode)
+        return image if image.mode == mode else image.convert(mode), Treatment(pixel_range)
     layer = image.convert("RGBA")
-    ground = Image.new("RGB", image.size, "white")
+    on_black = _vanishes_on_white(layer)
+    ground = Image.new("RGB", image.size, "black" if on_black else "white")
     ground.paste(layer, mask=layer)
-    return ground.convert(mode)
+    return ground.convert(mode), Treatment(pixel_range, on_black)
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Integers run from 0 to 65,535 and floats from 0 to 1; values beyond that widen the range."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-    low, high = min(0, values.min()), max(1 if image.mode == "F" else 65535, values.max())
-    grey = np.rint((values - low) * (255 / (high - low))).astype(np.uint8)
-    if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
+def _vanishes_on_white(layer: Image.Image) -> bool:
+    """Whether its picture is in its transparency: much of it is clear, and nearly all that shows is white."""
+    *colours, opacity = np.reshape(layer.histogram(layer.getchannel("A")), (4, 256))
+    shown = opacity.sum()
+    is_white = shown and all(20 * colour[:NEARLY_WHITE].sum() < shown for colour in colours)
+    return bool(is_white and opacity[NEARLY_WHITE:].sum() < 0.9 * layer.width * layer.height)
 
 
 def _is_line_art(image: Image.Image) -> bool:
@@ -207,11 +241,11 @@ def _is_line_art(image: Image.Image) -> bool:
     return sum(sorted(count for count, _ in colours)[-8:]) > 0.7 * side * side
 
 
-def _encode(image: Image.Image, lossless: bool) -> StoredImage:
+def _encode(image: Image.Image, lossless: bool) -> tuple[bytes, str]:
     image.info = {}  # Or Pillow would copy the source's profile and comments.
     buffer = io.BytesIO()
     if lossless:
         image.save(buffer, "PNG", compress_level=3)
     else:
         image.save(buffer, "JPEG", quality=JPEG_QUALITY)
-    return StoredImage(buffer.getvalue(), "png" if lossless else "jpg")
+    return buffer.getvalue(), "png" if lossless else "jpg"

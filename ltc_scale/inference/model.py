@@ -17,6 +17,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights, fuse_linear_bn_weights
 from ltc_scale.backbones.domain_norm import DomainBatchNorm, use_domain
 from ltc_scale.distributed.devices import device_for_inference
 from ltc_scale.errors import UserError, suggest
+from ltc_scale.images import PixelRanges
 from ltc_scale.images.cleaning import clean_image, square, square_of_file
 from ltc_scale.method.interface import Method
 from ltc_scale.runs.folder import find_model
@@ -63,8 +64,10 @@ class Classifier(nn.Module):
 class Model:
     """An image's answer does not depend on the others that it is given with."""
 
-    def __init__(self, card: ModelCard, classifier: Classifier, device: torch.device) -> None:
-        self.card, self.classifier, self.device = card, classifier, device
+    def __init__(
+        self, card: ModelCard, classifier: Classifier, device: torch.device, ranges: PixelRanges | None = None
+    ) -> None:
+        self.card, self.classifier, self.device, self.ranges = card, classifier, device, ranges
         self.classes, self.domains, self.image_size = card.classes, card.domains, card.image_size
         self.batch_size = min(MAX_BATCH, max(1, BATCH_PIXELS[device.type] // card.image_size**2))
 
@@ -102,10 +105,10 @@ class Model:
             pixels = _unit_range(image.detach().to(self.device))[None]
             return F.interpolate(pixels, (self.image_size,) * 2, mode="bilinear", antialias=True)
         if isinstance(image, Image.Image):
-            return self.pixels([square(clean_image(image), self.image_size)])
+            return self.pixels([square(clean_image(image, self.ranges), self.image_size)])
         if not isinstance(image, str | os.PathLike):
             raise UserError(f"Give Pillow images, paths or tensors, not {type(image).__name__}.")
-        read = square_of_file(Path(image), self.image_size, self.card.shorter_side)
+        read = square_of_file(Path(image), self.image_size, self.card.shorter_side, self.ranges)
         if isinstance(read, str):
             raise UserError(f"{image} cannot be read: {read}. Mend it, or leave it out.")
         return self.pixels([read])

@@ -46,7 +46,7 @@ def _readable(
     model: Model, files: list[str], workers: int | None, progress: bool
 ) -> Generator[tuple[str, np.ndarray], None, None]:
     """Processes decode, as threads would keep the interpreter from launching a GPU's kernels."""
-    decode = partial(square_of_file, side=model.image_size, shorter_side=model.card.shorter_side)
+    decode = partial(square_of_file, side=model.image_size, shorter_side=model.card.shorter_side, ranges=model.ranges)
     with closing(Workers(workers)) as pool:
         shown = tqdm(files, unit=" images", leave=False, disable=None if progress else True)
         for path, read in zip(shown, pool.map(decode, files), strict=True):

@@ -10,6 +10,7 @@ from ltc_scale.data.manifest import Manifest
 from ltc_scale.data.sharding import MAX_UNREADABLE_PERCENT, SHORTER_SIDE
 from ltc_scale.data.sharding.catalogue import Catalogue, Plan
 from ltc_scale.data.sharding.output import Journal, Progress, claimed, refuse_foreign, remove_leftovers, split_stem
+from ltc_scale.data.sharding.ranges import DomainRanges
 from ltc_scale.data.sharding.sources import read_source
 from ltc_scale.data.sharding.splits import SplitWriter, make_record
 from ltc_scale.data.sharding.summary import account_for_unreadable, summarise
@@ -50,37 +51,41 @@ def build_shards(
         plan = catalogue.plan(unlabelled)
         manifest = Manifest(classes=plan.classes, domains=plan.domains, splits={}, shorter_side=shorter_side)
         with claimed(out), closing(Workers(workers)) as pool:
-            writers = {
-                key: SplitWriter(out, split_stem(plan.domains.index(key[0]), *key), samples, shorter_side)
-                for key, samples in plan.samples.items()
-            }
-            _take_over_earlier_run(out, plan, writers.values(), overwrite, pool, progress)
-            _write_remaining(out, writers.values(), shorter_side, pool, progress)
+            ranges, writers = DomainRanges(plan, pool, progress), {}
+            for (domain, split), samples in plan.samples.items():
+                stem = split_stem(plan.domains.index(domain), domain, split)
+                writers[domain, split] = SplitWriter(out, stem, domain, samples, shorter_side, ranges.by_domain)
+            _take_over_earlier_run(out, plan, writers.values(), overwrite, ranges)
+            ranges.measuring(partial(_write_remaining, out, writers.values(), shorter_side, pool, progress))
             unreadable = account_for_unreadable(out, writers, max_unreadable_percent)
             for (domain, split), writer in writers.items():
                 manifest.splits.setdefault(domain, {})[split] = writer.finish()
             remove_leftovers(out, manifest)
-            manifest.save(out)
+            manifest.pixel_ranges = dict(sorted(ranges.by_domain.items()))
+            if not (out / Manifest.FILE).exists():
+                manifest.save(out)
     except OSError as error:
         raise UserError(
             f"{error.filename or out}: {error.strerror or error}. Put that right and run the same command: "
             "it goes on from where it stopped."
         ) from None
     if not quiet:
-        print(summarise(out, manifest, [*plan.notes, *unreadable]))
+        print(summarise(out, manifest, [*plan.notes, *ranges.notes, *unreadable]))
     return manifest
 
 
 def _take_over_earlier_run(
-    out: Path, plan: Plan, writers: Collection[SplitWriter], overwrite: bool, pool: Workers, progress: Progress
+    out: Path, plan: Plan, writers: Collection[SplitWriter], overwrite: bool, ranges: DomainRanges
 ) -> None:
     """Keep the tars that this run would write again, and withdraw the manifest if any is to change."""
     earlier = Journal.load(out).tars if (out / Journal.FILE).exists() else {}
     unchanged = {}
     if earlier:
-        with progress.bar("Checking earlier work", sum(tars[-1].stop for tars in earlier.values() if tars)) as bar:
+        total = sum(tars[-1].stop for tars in earlier.values() if tars)
+        with ranges.progress.bar("Checking earlier work", total) as bar:
             for writer in writers:
-                unchanged[writer.stem] = writer.take_over(earlier.get(writer.stem, []), pool, bar.update)
+                check = partial(writer.take_over, earlier.get(writer.stem, []), ranges.pool, bar.update)
+                unchanged[writer.stem] = ranges.measuring(check)
     if not (out / Manifest.FILE).exists():
         return
     finished = Manifest.load(out)

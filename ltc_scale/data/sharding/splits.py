@@ -9,6 +9,7 @@ import os
 import tarfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,9 @@ import numpy as np
 from ltc_scale.data.manifest import INDEX_FIELDS, UNLABELLED, Split, StoredFile
 from ltc_scale.data.sharding.catalogue import Sample
 from ltc_scale.data.sharding.output import FinishedTar, describe, is_intact
-from ltc_scale.images.cleaning import UnreadableImageError, image_to_store
+from ltc_scale.data.sharding.ranges import UnmeasuredError
+from ltc_scale.images import FULL_RANGES, PixelRanges
+from ltc_scale.images.cleaning import Treatment, UnreadableImageError, image_to_store, treatment_of
 from ltc_scale.images.workers import Workers
 from ltc_scale.storage import replacing, write_whole
 from ltc_scale.text import printable
@@ -42,32 +45,45 @@ class Refusal(NamedTuple):
     reason: str
 
 
-def make_record(numbered: tuple[int, Sample], shorter_side: int) -> TarRecord | Refusal:
-    position, sample = numbered
-    content = None
+class Job(NamedTuple):
+    position: int
+    sample: Sample
+    domain: str
+    ranges: PixelRanges | None
+    """None until the domain is measured."""
+
+
+def make_record(job: Job, shorter_side: int) -> TarRecord | Refusal:
+    position, sample, content = job.position, job.sample, None
     try:
         content = sample.file.read()
-        image = image_to_store(content, shorter_side)
+        image = image_to_store(content, shorter_side, job.ranges)
     except UnreadableImageError as error:
-        return Refusal(_stamp(sample, content), str(error))
+        return Refusal(_stamp(job, content, Treatment()), str(error))
     # Keys are numbers, so no name that a user chose reaches the tar's headers.
     members = {image.extension: image.content, "txt": printable(sample.file.path).encode()}
     if sample.label != UNLABELLED:
         members["cls"] = b"%d" % sample.label
     blocks = b"".join(_member(f"{position:09d}.{extension}", data) for extension, data in members.items())
-    return TarRecord(_stamp(sample, content), blocks, len(image.content), zlib.crc32(image.content))
+    return TarRecord(_stamp(job, content, image.treatment), blocks, len(image.content), zlib.crc32(image.content))
 
 
-def read_stamp(sample: Sample) -> bytes:
-    """All of a sample that its record depends on, found without decoding it."""
-    try:
-        return _stamp(sample, sample.file.read())
-    except UnreadableImageError:
-        return _stamp(sample, None)
+def read_stamp(job: Job) -> bytes:
+    """All of a sample that its record depends on, found without making the record."""
+    content, treatment = None, Treatment()
+    with suppress(UnreadableImageError):
+        content = job.sample.file.read()
+        treatment = treatment_of(content, job.ranges)
+    return _stamp(job, content, treatment)
 
 
-def _stamp(sample: Sample, content: bytes | None) -> bytes:
-    return ascii((sample.file.path, sample.label, content and (len(content), zlib.crc32(content)))).encode()
+def _stamp(job: Job, content: bytes | None, treatment: Treatment) -> bytes:
+    if treatment.pixel_range and job.ranges is None:
+        raise UnmeasuredError(job.domain)
+    stamp = ascii((job.sample.file.path, job.sample.label, content and (len(content), zlib.crc32(content))))
+    # Journals hold digests of stamps, so a stamp changes only where the stored image does.
+    is_usual = not treatment.on_black and treatment.pixel_range in (None, *FULL_RANGES.values())
+    return (stamp if is_usual else f"{stamp}{tuple(treatment)}").encode()
 
 
 def _member(name: str, data: bytes) -> bytes:
@@ -77,8 +93,18 @@ def _member(name: str, data: bytes) -> bytes:
 
 
 class SplitWriter:
-    def __init__(self, out: Path, stem: str, samples: list[Sample], shorter_side: int) -> None:
-        self.out, self.stem, self.samples, self.shorter_side = out, stem, samples, shorter_side
+    def __init__(
+        self,
+        out: Path,
+        stem: str,
+        domain: str,
+        samples: list[Sample],
+        shorter_side: int,
+        ranges: dict[str, PixelRanges],
+    ) -> None:
+        """`ranges` are by domain, and are filled in as domains are measured."""
+        self.out, self.stem, self.domain, self.samples = out, stem, domain, samples
+        self.shorter_side, self.ranges = shorter_side, ranges
         self.tars: list[FinishedTar] = []
         self.rows: list[np.ndarray] = []
 
@@ -90,7 +116,8 @@ class SplitWriter:
         self, earlier: list[FinishedTar], workers: Workers, advance: Callable[[int], object]
     ) -> list[FinishedTar]:
         """Returns the leading tars that these samples would give again, and keeps them up to the first damaged one."""
-        stamps = workers.map(read_stamp, self.samples)
+        self.tars, self.rows = [], []
+        stamps = workers.map(read_stamp, self.remaining())
         unchanged: list[FinishedTar] = []
         for tar in earlier:
             count = tar.stop - (unchanged[-1].stop if unchanged else 0)
@@ -103,8 +130,9 @@ class SplitWriter:
             advance(count)
         return unchanged
 
-    def remaining(self) -> Iterator[tuple[int, Sample]]:
-        return islice(enumerate(self.samples), self.done, None)
+    def remaining(self) -> Iterator[Job]:
+        numbered = islice(enumerate(self.samples), self.done, None)
+        return (Job(position, sample, self.domain, self.ranges.get(self.domain)) for position, sample in numbered)
 
     def write(self, results: Iterator[TarRecord | Refusal], advance: Callable[[int], object]) -> Iterator[None]:
         """Take the results for the remaining samples, yielding after each tar so that the caller can note it."""

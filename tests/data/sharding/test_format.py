@@ -25,9 +25,9 @@ def test_stored_shards_of_version_1_open(read_back):
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
-    newer = {**json.loads((STORED / Manifest.FILE).read_text()), "format_version": 2}
+    newer = {**json.loads((STORED / Manifest.FILE).read_text()), "format_version": 3}
     (tmp_path / Manifest.FILE).write_text(json.dumps(newer))
-    with pytest.raises(UserError, match="shard format version 2"):
+    with pytest.raises(UserError, match="shard format version 3"):
         Manifest.load(tmp_path)
 
 
