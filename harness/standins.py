@@ -89,7 +89,7 @@ def _listed(lists: Path, domain: str, split: str, count: int | None) -> list[Lin
             folder, _, name = path.rpartition("/")
             lines.append(Line(f"{folder}/train{image}_{name}", label))
     elif source.exists():
-        lines = list(map(Line, *read_list(source)))
+        lines = list(map(Line, *read_list(source)[:2]))
     else:
         raise UserError(f"There is no {source}. Give a folder that holds all six of DomainNet's test lists.")
     if strays := [path for path, _ in lines if not path.startswith(f"{domain}/") or "/../" in path]:

@@ -10,7 +10,8 @@ def shard_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         metavar="SOURCE",
-        help="a folder of DOMAIN/CLASS/IMAGE or of 'path label' lists; a CSV with the columns path, domain and label; "
+        help="a folder of DOMAIN/CLASS/IMAGE, of 'path label' lists, of WebDataset tars or of Parquet files; "
+        "a CSV, JSON-lines or Parquet file with the columns path or image, domain and label; "
         f"a recipe's file; or a recipe's name: {', '.join(recipe_files())}",
     )
     parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder, or that of an interrupted run")
@@ -20,7 +21,7 @@ def shard_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         type=Path,
         help="where a recipe's zips, folders or .mat files are, so that nothing is downloaded; "
-        "for a CSV or lists, the folder that their paths start from",
+        "for a table or lists, the folder that their paths start from",
     )
     parser.add_argument(
         "--unlabelled",

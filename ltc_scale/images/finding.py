@@ -1,13 +1,16 @@
 """Finding image files, and accounting for those that cannot be read."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from PIL import Image
 
 from ltc_scale.errors import UserError, note
 from ltc_scale.images.cleaning import FORMATS
+from ltc_scale.text import printable
 
 # Photos that Pillow cannot read are candidates too, so that they are reported and not passed over.
 IMAGE_SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
@@ -18,8 +21,24 @@ _JUNK_NAMES = {".ds_store", "thumbs.db", "desktop.ini", "__macosx", "@eadir", "$
 
 
 def find_images(folder: Path) -> Iterator[Path]:
-    """The candidate image files under a folder, in a fixed order. Links are followed, but not round a loop."""
-    yield from _walk(folder, frozenset())
+    """The candidate image files under a folder."""
+    return filter(is_candidate, (folder.joinpath(*inside, name) for inside, name in walk(folder)))
+
+
+def walk(
+    folder: Path, inside: tuple[str, ...] = (), ancestors: frozenset[Path] = frozenset()
+) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Each file's folders and name, in a fixed order. Links are followed, but not round a loop."""
+    real = folder.resolve()
+    if real in ancestors:
+        return
+    if len(ancestors) > MAX_FOLDER_DEPTH:
+        raise UserError(f"{folder} is nested more than {MAX_FOLDER_DEPTH} folders deep. Move its images higher up.")
+    for name, is_folder in list_folder(folder):
+        if is_folder:
+            yield from walk(folder / name, (*inside, name), ancestors | {real})
+        else:
+            yield inside, name
 
 
 def list_folder(folder: Path) -> list[tuple[str, bool]]:
@@ -46,7 +65,7 @@ def has_image_suffix(name: str) -> bool:
     return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
 
 
-def _is_candidate(path: Path) -> bool:
+def is_candidate(path: Path) -> bool:
     """Whether a file is named like an image, or is one under another name."""
     if has_image_suffix(path.name):
         return True
@@ -57,25 +76,39 @@ def _is_candidate(path: Path) -> bool:
         return isinstance(error, Image.DecompressionBombError)
 
 
-def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
-    real = folder.resolve()
-    if real in ancestors:
-        return
-    if len(ancestors) > MAX_FOLDER_DEPTH:
-        raise UserError(f"{folder} is nested more than {MAX_FOLDER_DEPTH} folders deep. Move its images higher up.")
-    for name, is_folder in list_folder(folder):
-        path = folder / name
-        if is_folder:
-            yield from _walk(path, ancestors | {real})
-        elif _is_candidate(path):
-            yield path
+class Spellings:
+    """Finds the names on disk that typed ones stand for: those with the same `key`, where there is just one."""
+
+    def __init__(self, key: Callable[[str], str]) -> None:
+        self.key, self._names = key, cache(self._names_by_key)
+
+    def as_stored(self, path: Path) -> Path:
+        if os.access(path, os.F_OK):
+            return path
+        stored = Path()
+        for part in path.parts:
+            names = [] if os.access(stored / part, os.F_OK) else self._names(stored).get(self.key(part), [])
+            stored /= names[0] if len(names) == 1 else part
+        return stored
+
+    def _names_by_key(self, folder: Path) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        with suppress(OSError):
+            for child in folder.iterdir():
+                names.setdefault(self.key(child.name), []).append(child.name)
+        return names
+
+
+def find_typed(path: Path) -> Path:
+    """The file that a typed path means. macOS stores accents apart from their letters, and keyboards join them."""
+    return Spellings(printable).as_stored(path)
 
 
 def list_images(paths: Iterable[Path]) -> list[str]:
     """In the order given, and by name within a folder. A file that is named counts, whatever it holds."""
     files: list[str] = []
     empty = []
-    for path in paths:
+    for path in map(find_typed, paths):
         if not (path.is_dir() or path.is_file()):
             raise UserError(f"There is no file or folder {path}. Check the path.")
         found = list(map(str, find_images(path) if path.is_dir() else [path]))

@@ -12,6 +12,7 @@ from ltc_scale.data.sharding.catalogue import Catalogue, Plan
 from ltc_scale.data.sharding.output import Journal, Progress, claimed, refuse_foreign, remove_leftovers, split_stem
 from ltc_scale.data.sharding.ranges import DomainRanges
 from ltc_scale.data.sharding.sources import read_source
+from ltc_scale.data.sharding.sources.tables.scratch import Scratch
 from ltc_scale.data.sharding.splits import SplitWriter, make_record
 from ltc_scale.data.sharding.summary import account_for_unreadable, summarise
 from ltc_scale.errors import UserError
@@ -44,11 +45,12 @@ def build_shards(
     if shorter_side < 1:
         raise UserError(f"--shorter-side is {shorter_side}. Give a positive number of pixels.")
     check_options(max_unreadable_percent, workers)
-    out, progress = Path(out), Progress(quiet)
+    out, progress, scratch = Path(out), Progress(quiet), Scratch(Path(out))
     try:
         refuse_foreign(out)
-        catalogue = source if isinstance(source, Catalogue) else read_source(source, at_hand, out, overwrite, progress)
-        plan = catalogue.plan(unlabelled)
+        if not isinstance(source, Catalogue):
+            source = read_source(source, at_hand, out, overwrite, progress, scratch)
+        plan = source.plan(unlabelled)
         manifest = Manifest(classes=plan.classes, domains=plan.domains, splits={}, shorter_side=shorter_side)
         with claimed(out), closing(Workers(workers)) as pool:
             ranges, writers = DomainRanges(plan, pool, progress), {}
@@ -69,6 +71,8 @@ def build_shards(
             f"{error.filename or out}: {error.strerror or error}. Put that right and run the same command: "
             "it goes on from where it stopped."
         ) from None
+    finally:
+        scratch.close()
     if not quiet:
         print(summarise(out, manifest, [*plan.notes, *ranges.notes, *unreadable]))
     return manifest

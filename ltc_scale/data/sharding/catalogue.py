@@ -5,23 +5,14 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from ltc_scale.data.manifest import UNLABELLED
 from ltc_scale.data.sharding.files import ImageFile
+from ltc_scale.data.sharding.repeats import Entry, refuse_repeated_domains, without_twice_labelled
 from ltc_scale.errors import UserError, suggest
 from ltc_scale.text import name_key, printable, some
-
-SPLIT_NAMES = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["test", "testing"], "test"),
-    **dict.fromkeys(["val", "valid", "validation"], "val"),
-}
-
-
-class Entry(NamedTuple):
-    file: ImageFile
-    class_name: str | None
 
 
 class Sample(NamedTuple):
@@ -40,49 +31,84 @@ class Plan(NamedTuple):
 @dataclass
 class Catalogue:
     entries: dict[str, dict[str, list[Entry]]] = field(default_factory=dict)
-    """By domain, then by 'train', 'val' or 'test'."""
+    """By domain, then by 'train', 'val', 'test', or another of the values of `SPLIT_NAMES`."""
     class_order: list[str] = field(default_factory=list)
     """Classes whose order the source fixes. Any others follow, sorted by name."""
     notes: list[str] = field(default_factory=list)
     """What the user should know about how the source was read."""
 
-    def add(self, domain: str, split: str, file: ImageFile, class_name: str | None) -> None:
-        self.entries.setdefault(domain, {}).setdefault(split, []).append(Entry(file, class_name))
+    def add(
+        self,
+        domain: str,
+        split: str,
+        file: ImageFile,
+        class_name: str | None,
+        listed_in: Path | None = None,
+        line: int = 0,
+    ) -> None:
+        self.entries.setdefault(domain, {}).setdefault(split, []).append(Entry(file, class_name, listed_in, line))
 
     def plan(self, unlabelled: Collection[str] = ()) -> Plan:
         """Number the classes and shuffle each split. The `unlabelled` domains lose their labels."""
-        domains, notes = sorted(self.entries), list(self.notes)
+        notes, unlabelled = list(dict.fromkeys(self.notes)), list(map(printable, unlabelled))
+        splits = {
+            domain: _train_and_test(domain, found, notes) for domain, found in self._by_stored_name(notes).items()
+        }
+        domains = list(splits)
         for domain in unlabelled:
             if domain not in domains:
                 raise UserError(f"--unlabelled names no domain: '{domain}'. {suggest(domain, domains)}")
-        splits = {domain: _train_and_test(domain, self.entries[domain], notes) for domain in domains}
-        spellings = {
-            domain: {name for entries in by_split.values() for _, name in entries if name and domain not in unlabelled}
-            for domain, by_split in splits.items()
-        }
-        _refuse_unrelated_domains(spellings)
+        refuse_repeated_domains(splits)
+        spellings: dict[str, set[str]] = {domain: set() for domain in domains}
+        for domain in (domain for domain in domains if domain not in unlabelled):
+            splits[domain] = without_twice_labelled(domain, splits[domain], notes)
+            spellings[domain] = {
+                each.class_name for entries in splits[domain].values() for each in entries if each.class_name
+            }
+        _refuse_unrelated_domains(spellings, self.notes)
         classes = _classes(spellings, self.class_order, notes)
         numbers = {name_key(name): number for number, name in enumerate(classes)}
         samples = {}
         for domain, by_split in splits.items():
             labels: dict[str | None, int] = {name: numbers[name_key(name)] for name in spellings[domain]}
             for split, entries in by_split.items():
-                numbered = (Sample(file, labels.get(name, UNLABELLED)) for file, name in entries)
-                samples[printable(domain), split] = sorted(numbered, key=_shuffled)
-        return Plan([printable(name) for name in classes], [printable(name) for name in domains], samples, notes)
+                numbered = (Sample(file, labels.get(name, UNLABELLED)) for file, name, _, _ in entries)
+                samples[domain, split] = sorted(numbered, key=_shuffled)
+        return Plan([printable(name) for name in classes], domains, samples, notes)
+
+    def _by_stored_name(self, notes: list[str]) -> dict[str, dict[str, list[Entry]]]:
+        """Names that differ only in Unicode form are one domain."""
+        domains: dict[str, dict[str, list[Entry]]] = {}
+        for spelling in sorted(self.entries):
+            if (domain := printable(spelling)) in domains:
+                notes.append(f"{domain}: two Unicode forms of this name are taken as one domain.")
+            splits = domains.setdefault(domain, {})
+            for split, entries in self.entries[spelling].items():
+                splits[split] = splits.get(split, []) + entries
+        return domains
+
+
+def as_lines(notes: list[str]) -> str:
+    """To end an error with, as what was passed over may be its cause."""
+    return "".join(f"\n  {note}" for note in list(dict.fromkeys(notes))[-5:])
 
 
 def _train_and_test(domain: str, splits: dict[str, list[Entry]], notes: list[str]) -> dict[str, list[Entry]]:
-    if "train" not in splits:
+    labels_dropped = [entry._replace(class_name=None) for entry in splits.get("unlabelled", [])]
+    if not (train := (splits.get("train") or splits.get("all", [])) + labels_dropped):
         raise UserError(
             f"Domain '{domain}' has only {' and '.join(splits)} images. Give it train images too, "
             "or take the split's name away so that these are used for training."
+        )
+    if "train" in splits and "all" in splits:
+        notes.append(
+            f"{domain}: the {len(splits['all']):,} given as all its images are left out, as it has a train split."
         )
     if "val" in splits:
         use = "are left out, as it has test images" if "test" in splits else "are its test split"
         notes.append(f"{domain}: its {len(splits['val']):,} validation images {use}.")
     test = splits.get("test") or splits.get("val")
-    return {"train": splits["train"], "test": test} if test else {"train": splits["train"]}
+    return {"train": train, "test": test} if test else {"train": train}
 
 
 def _classes(spellings: dict[str, set[str]], order: list[str], notes: list[str]) -> list[str]:
@@ -108,12 +134,12 @@ def _shuffled(sample: Sample) -> bytes:
     return b"".join(hashlib.blake2b(part, digest_size=8).digest() for part in (path.rpartition(b"/")[2], path))
 
 
-def _refuse_unrelated_domains(spellings: dict[str, set[str]]) -> None:
+def _refuse_unrelated_domains(spellings: dict[str, set[str]], notes: list[str]) -> None:
     keys = {domain: set(map(name_key, names)) for domain, names in spellings.items() if names}
     if not keys:
         raise UserError(
             f"No image has a class, in any of the domains found: {some(spellings)}. Give the folder that holds "
-            "DOMAIN/CLASS/IMAGE, or lists or a CSV file with labels for the source domains."
+            f"DOMAIN/CLASS/IMAGE, or lists or a table with labels for the source domains.{as_lines(notes)}"
         )
     domains_with = Counter(key for names in keys.values() for key in names)
     alone = [domain for domain, names in keys.items() if all(domains_with[key] == 1 for key in names)]

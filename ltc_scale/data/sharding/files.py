@@ -1,4 +1,4 @@
-"""Where an image's bytes are: on disk, in a zip, or in memory."""
+"""Where an image's bytes are: on disk, in a zip, within a larger file, or in memory."""
 
 import io
 import os
@@ -54,6 +54,23 @@ class ZipMember:
 
 
 @dataclass(frozen=True, slots=True)
+class Stretch:
+    """Part of a larger file, such as a tar."""
+
+    container: Path
+    offset: int
+    size: int
+    path: str
+
+    def read(self) -> bytes:
+        _refuse_oversized(self.size)
+        if not self.size:
+            raise UnreadableImageError("it holds no image")
+        with self.container.open("rb", buffering=0) as file:
+            return os.pread(file.fileno(), self.size, self.offset)
+
+
+@dataclass(frozen=True, slots=True)
 class MemoryFile:
     content: bytes
     path: str
@@ -74,7 +91,7 @@ class PixelArray:
         return buffer.getvalue()
 
 
-ImageFile = DiskFile | ZipMember | MemoryFile | PixelArray
+ImageFile = DiskFile | ZipMember | Stretch | MemoryFile | PixelArray
 
 
 def member_names(archive: Path) -> list[str]:

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -56,6 +57,10 @@ class Journal(Document):
     format_version: int = 1
     tars: dict[str, list[FinishedTar]] = {}  # noqa: RUF012
     """By the stem of each split's file names."""
+
+
+def are_shard_files(names: Collection[str]) -> bool:
+    return _LOCK in names or (Manifest.FILE in names and any(map(_SPLIT_FILE.fullmatch, names)))
 
 
 def refuse_foreign(out: Path) -> None:

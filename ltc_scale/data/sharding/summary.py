@@ -1,11 +1,14 @@
 """What sharding ends with: a table, notes, and the list of unreadable files."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from tabulate import tabulate
 
 from ltc_scale.data.manifest import UNLABELLED, Manifest, Split
+from ltc_scale.data.sharding.names import loose_key
 from ltc_scale.data.sharding.splits import SplitWriter
 from ltc_scale.errors import UserError
 from ltc_scale.images.finding import describe_share, limit_share
@@ -15,22 +18,27 @@ from ltc_scale.text import printable, some
 HEADINGS = ["domain", "split", "images", "labelled", "classes", "images a class", "MB"]
 LIST_FILE = "unreadable.txt"
 SHOWN = 10
+SHOWN_CLASSES = 70
 
 
 def summarise(out: Path, manifest: Manifest, notes: list[str]) -> str:
-    rows, remarks = [], []
+    rows, remarks, contents = [], [], {}
     for domain in manifest.domains:
         for name, split in manifest.splits[domain].items():
-            labels = np.load(out / split.index.path)["label"]
+            index = np.load(out / split.index.path)
+            labels, contents[domain, name] = index["label"], index["size"].astype(np.uint64) << 32 | index["crc32"]
             counts = np.bincount(labels[labels != UNLABELLED], minlength=len(manifest.classes))
             rows.append([domain, name, *_figures(split, counts[counts > 0])])
             remarks += _remarks(f"{domain} {name}", split, dict(zip(manifest.classes, counts, strict=True)))
+    remarks += [*_overlaps(contents), *_near_names(manifest.classes)]
     if len(manifest.domains) == 1:
         remarks.append("There is one domain only. Training needs sources and a target.")
     images = sum(split.images for splits in manifest.splits.values() for split in splits.values())
     closing = f"{out} is ready. Images: {images:,}; domains: {len(manifest.domains)}; classes: {len(manifest.classes)}."
     table = tabulate(rows, HEADINGS, "plain", disable_numparse=True, colalign=["left"] * 2 + ["right"] * 5)
-    return printable("\n".join([table, "", *remarks, *notes, closing]))
+    return printable(
+        "\n".join([table, "", f"Classes: {some(manifest.classes, SHOWN_CLASSES)}.", *remarks, *notes, closing])
+    )
 
 
 def _figures(split: Split, present: np.ndarray) -> list[str]:
@@ -50,6 +58,27 @@ def _remarks(title: str, split: Split, counts: dict[str, int]) -> list[str]:
     if split.labelled < split.images:
         remarks.append(f"{title} has no label for {split.images - split.labelled:,} of its images.")
     return remarks
+
+
+def _overlaps(contents: dict[tuple[str, str], np.ndarray]) -> Iterator[str]:
+    """`contents` holds each stored image's size and checksum, by domain and split."""
+    domains: dict[str, np.ndarray] = {}
+    for (domain, split), images in contents.items():
+        domains[domain] = np.union1d(domains.get(domain, images), images)
+        if split == "test" and (count := np.isin(images, contents[domain, "train"]).sum()):
+            yield f"{domain}: {count:,} of its {len(images):,} test images are also among its train images."
+    distinct, counts = np.unique(np.concatenate(list(domains.values())), return_counts=True)
+    copies = {domain: np.isin(images, distinct[counts > 1]).sum() for domain, images in domains.items()}
+    if shares := [f"{count:,} of {len(domains[domain]):,} in {domain}" for domain, count in copies.items() if count]:
+        yield f"Images that another domain has too: {some(shares)}."
+
+
+def _near_names(classes: list[str]) -> list[str]:
+    alike = defaultdict(list)
+    for name in classes:
+        alike[loose_key(name).removesuffix("s")].append(name)
+    pairs = [" and ".join(names) for names in alike.values() if len(names) > 1]
+    return [f"Separate classes, though named alike: {some(pairs)}. If they are one, rename them."] if pairs else []
 
 
 def account_for_unreadable(out: Path, writers: dict[tuple[str, str], SplitWriter], max_percent: float) -> list[str]:

@@ -25,7 +25,7 @@ def run(*words):
 
 def test_help_names_the_recipes_and_imports_nothing_heavy():
     printed = subprocess.run([sys.executable, "-c", HELP], capture_output=True, text=True, check=True).stdout
-    assert "digits5, domainnet, office31, pacs" in " ".join(printed.split())
+    assert "digits5, domainnet, office31, officehome, pacs" in " ".join(printed.split())
     assert printed.endswith("[]\n")
 
 

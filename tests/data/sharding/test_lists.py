@@ -93,7 +93,7 @@ def test_an_entry_that_leads_outside_is_read_and_nothing_is_written_there(put_li
 )
 def test_a_list_reads_as_people_type_it(text, tmp_path):
     (tmp_path / "a.txt").write_bytes(text.encode())
-    assert read_list(tmp_path / "a.txt") == (["a/café v1.2.jpg"], ["3"])
+    assert read_list(tmp_path / "a.txt")[:2] == (["a/café v1.2.jpg"], ["3"])
 
 
 @pytest.mark.parametrize(
@@ -122,4 +122,4 @@ lines = st.tuples(st.builds("{}/{}.{}".format, words, words, st.sampled_from(["j
 def test_paths_and_labels_with_spaces_come_back_as_written(tmp_path_factory, written, separator):
     file = tmp_path_factory.getbasetemp() / "written.txt"
     file.write_text("\n".join(map(separator.join, written)), encoding="utf-8")
-    assert list(zip(*read_list(file), strict=True)) == written
+    assert list(zip(*read_list(file)[:2], strict=True)) == written

@@ -101,3 +101,24 @@ def test_a_damaged_or_missing_mat_file_is_named(digits_five, shard):
     (digits_five / "syn_number.mat").unlink()
     with pytest.raises(UserError, match=r"lacks syn_number\.mat"):
         shard("digits5", at_hand=digits_five)
+
+
+@pytest.mark.parametrize("spelling", ["Real World", "real_world", "RealWorld"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_office_home_is_found_however_a_copy_spells_its_domains(spelling, packed, put, shard, source):
+    put(*(f"set/{domain}/Bed/1.jpg" for domain in ("Art", "Clipart", "Product", spelling)))
+    (source / "set/imagelist.txt").write_text("/home/them/Art/Bed/1.jpg\n")
+    if packed:
+        shutil.make_archive(source / "download", "zip", source, "set")
+        shutil.rmtree(source / "set")
+    assert shard("officehome", at_hand=source)[f"{spelling}/Bed/1.jpg"] == ("Real_World", "train", "Bed")
+
+
+def test_a_recipe_takes_the_splits_of_lists_beside_its_folders(put, shard, source):
+    (source / "labels").mkdir()
+    for domain in ("art_painting", "cartoon", "photo", "sketch"):
+        for split in ("train", "test"):
+            put(*(paths := [f"kfold/{domain}/{name}/{split}.jpg" for name in ("dog", "horse")]))
+            lines = (f"{path.removeprefix('kfold/')} {number}\n" for number, path in enumerate(paths, 1))
+            (source / f"labels/{domain}_{split}_kfold.txt").write_text("".join(lines))
+    assert shard("pacs", at_hand=source)["sketch/horse/test.jpg"] == ("sketch", "test", "horse")

@@ -5,7 +5,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ltc_scale.data.sharding.catalogue import Catalogue
-from ltc_scale.data.sharding.sources.spreadsheet import add_spreadsheet
+from ltc_scale.data.sharding.sources.tables import Table, read_table
+from ltc_scale.data.sharding.sources.tables.spreadsheet import csv_rows
 from ltc_scale.errors import UserError
 
 HEADER = "path,domain,label\n"
@@ -21,12 +22,9 @@ def sheet(source, put):
 
 
 def entries(sheet):
-    catalogue = Catalogue()
-    add_spreadsheet(catalogue, sheet, sheet.parent)
+    listings = read_table(Table(sheet, sheet.name, [sheet.parent]), Catalogue(), scratch=None)
     return [
-        (file.path, domain, name)
-        for domain, splits in catalogue.entries.items()
-        for file, name in splits.get("train", [])
+        (file.path, each.domain, name) for each in listings for file, name in zip(each.files, each.labels, strict=True)
     ]
 
 
@@ -89,3 +87,8 @@ def test_any_text_gives_images_or_a_message_about_the_file(sheet, body):
         assert entries(sheet)
     except UserError as error:
         assert str(sheet) in str(error)
+
+
+def test_a_file_of_paths_and_labels_alone_is_read_when_no_more_is_required(sheet):
+    sheet.write_text("Path;guess;Label\n\nx/1.png;dog;cat\n")
+    assert list(csv_rows(sheet, required=("path", "label"))) == [(3, {"path": "x/1.png", "label": "cat"})]

@@ -41,7 +41,7 @@ class RecipeInputs:
 
     def find(self, name: str) -> Iterator[Path]:
         """The files and folders at hand that have this name, the least nested first."""
-        return (folder / name for folder in self._folders if (folder / name).exists())
+        return (folder / name for folder in self.folders if (folder / name).exists())
 
     def obtain(self, base_url: str, wanted: list[Published]) -> dict[str, Path]:
         """The files by name. With a folder at hand, nothing is downloaded."""
@@ -56,7 +56,8 @@ class RecipeInputs:
         return paths
 
     @cached_property
-    def _folders(self) -> list[Path]:
+    def folders(self) -> list[Path]:
+        """Those at hand, the least nested first."""
         if not self.at_hand or not self.at_hand.is_dir():
             return []
         folders = level = [self.at_hand]

@@ -1,15 +1,18 @@
 """Domains, splits and classes from where files lie: DOMAIN/[images/][train|test/]CLASS/IMAGE."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 
-from ltc_scale.data.sharding.catalogue import SPLIT_NAMES, Catalogue
+from ltc_scale.data.sharding.catalogue import Catalogue
 from ltc_scale.data.sharding.files import ImageFile
+from ltc_scale.data.sharding.names import parse_name, split_named
 from ltc_scale.errors import UserError
 from ltc_scale.text import some
 
 FilesByFolder = dict[tuple[str, ...], list[ImageFile]]
 """Files by the folders that lead to them."""
+MAX_BESIDE_SPLITS = 4
+"""Among more other folders than this, 'train' is a class, as it is in DomainNet."""
 
 
 def add_folders(catalogue: Catalogue, files: Iterable[ImageFile]) -> None:
@@ -19,19 +22,39 @@ def add_folders(catalogue: Catalogue, files: Iterable[ImageFile]) -> None:
     while not catalogue.entries and _is_wrapped(layout):
         layout = _merged(layout)
 
-    domains = _subfolders(layout)
-    if domains and all(name.lower() in SPLIT_NAMES for name in domains) and not catalogue.entries:
-        raise UserError(
-            f"The top folders, {some(domains)}, are splits and not domains. Arrange the images as "
-            "DOMAIN/train/CLASS/IMAGE, or list them in a CSV with the columns path, domain, label and split."
-        )
+    if not catalogue.entries:
+        layout = _with_domains_on_top(layout)
     if () in layout:
         catalogue.notes.append(f"In no domain's folder, so left out: {some([file.path for file in layout[()]])}.")
-    for domain, inside in domains.items():
-        for split, of_split in _splits(_without_images_folder(inside)):
-            for folders, found in _without_images_folder(of_split).items():
+    for domain, inside in _subfolders(layout).items():
+        for split, of_split in _splits(domain, _without_images_folder(inside), catalogue.notes):
+            classes = _without_images_folder(of_split)
+            _note_a_further_level(domain, classes, catalogue.notes)
+            for folders, found in classes.items():
+                name = folders[0] if folders and split_named(folders[0]) != "unlabelled" else None
                 for file in found:
-                    catalogue.add(domain, split, file, folders[0] if folders else None)
+                    catalogue.add(domain, split, file, name)
+
+
+def _with_domains_on_top(layout: FilesByFolder) -> FilesByFolder:
+    """From SPLIT/DOMAIN/CLASS, or from DOMAIN_train beside DOMAIN_test."""
+    top = _subfolders(layout)
+    if len(top) > 1 and all(map(split_named, top)) and all(_hold_folders(_subfolders(each)) for each in top.values()):
+        return _moved(layout, lambda at: (at[1], at[0], *at[2:]) if len(at) > 1 else ())
+    # `holdout` or `full` may well name a domain.
+    if top and all(split_named(name) and name.lower().startswith(("train", "test", "val")) for name in top):
+        raise UserError(
+            f"The top folders, {some(top)}, are splits and not domains. Arrange the images as "
+            "DOMAIN/train/CLASS/IMAGE. If each is a domain, as in VisDA-2017, give the folders other names."
+        )
+    names = {folder: parse_name(folder) for folder in top}
+    stems = Counter(stem for stem, split, variant in names.values() if split and not variant)
+    paired = {
+        folder: (stem, split)
+        for folder, (stem, split, variant) in names.items()
+        if stem and split and not variant and stems[stem] > 1 and stem not in top
+    }
+    return _moved(layout, lambda at: (*paired[at[0]], *at[1:]) if at and at[0] in paired else at)
 
 
 def _subfolders(layout: FilesByFolder) -> dict[str, FilesByFolder]:
@@ -42,12 +65,16 @@ def _subfolders(layout: FilesByFolder) -> dict[str, FilesByFolder]:
     return subfolders
 
 
+def _moved(layout: FilesByFolder, move: Callable[[tuple[str, ...]], tuple[str, ...]]) -> FilesByFolder:
+    moved: FilesByFolder = defaultdict(list)
+    for folders, files in layout.items():
+        moved[move(folders)] += files
+    return moved
+
+
 def _merged(layout: FilesByFolder) -> FilesByFolder:
     """The layout with its top folders dissolved."""
-    merged: FilesByFolder = defaultdict(list)
-    for folders, files in layout.items():
-        merged[folders[1:]] += files
-    return merged
+    return _moved(layout, lambda folders: folders[1:])
 
 
 def _is_wrapped(layout: FilesByFolder) -> bool:
@@ -56,22 +83,69 @@ def _is_wrapped(layout: FilesByFolder) -> bool:
     if len(top) != 1:
         return False
     inside = _subfolders(top[0])
-    if all(name.lower() in SPLIT_NAMES for name in inside):
+    if all(map(split_named, inside)):
         return False
     if len(inside) == 1:
         return _is_wrapped(top[0])
-    # Classes hold images, where domains, but for a bare target, hold only folders.
-    return sum(() not in content for content in inside.values()) * 2 >= len(inside)
+    return _hold_folders(inside) and not _has_train_and_test(inside)
+
+
+def _hold_folders(folders: dict[str, FilesByFolder]) -> bool:
+    """Classes hold images, where domains, but for a bare target, hold only folders."""
+    return bool(folders) and sum(() not in content for content in folders.values()) * 2 >= len(folders)
+
+
+def _has_train_and_test(names: Iterable[str]) -> bool:
+    splits = {parse_name(name).split for name in names if not parse_name(name).stem}
+    return "train" in splits and not splits.isdisjoint({"test", "val"})
 
 
 def _without_images_folder(layout: FilesByFolder) -> FilesByFolder:
     return _merged(layout) if [name.lower() for name in _subfolders(layout)] == ["images"] else layout
 
 
-def _splits(layout: FilesByFolder) -> list[tuple[str, FilesByFolder]]:
-    """Folders are splits only if all are: DomainNet has a class named 'train'."""
+def _splits(domain: str, layout: FilesByFolder, notes: list[str]) -> list[tuple[str, FilesByFolder]]:
     subfolders = _subfolders(layout)
-    if not all(name.lower() in SPLIT_NAMES for name in subfolders):
+    exact = {name: split for name in subfolders if (split := split_named(name))}
+    # `train2017` or `test_set` serves where no folder has the plain name.
+    splits = {name: split for name in subfolders if (split := parse_name(name).split) and split not in exact.values()}
+    splits |= exact
+    others = [name for name in subfolders if name not in splits]
+    if not _are_splits(domain, subfolders, exact, splits, others):
         return [("train", layout)]
-    loose: FilesByFolder = {(): layout.get((), [])}
-    return [("train", loose), *((SPLIT_NAMES[name.lower()], inside) for name, inside in subfolders.items())]
+    if others:
+        notes.append(f"{domain}: beside its splits, so left out, are the folders {some(others)}.")
+    return [("unlabelled", {(): layout.get((), [])}), *((split, subfolders[name]) for name, split in splits.items())]
+
+
+def _are_splits(
+    domain: str, subfolders: dict[str, FilesByFolder], exact: dict[str, str], splits: dict[str, str], others: list[str]
+) -> bool:
+    """'train', 'test tube' and 'full' are classes too. Splits come together, and hold folders of classes."""
+    with_classes = {name for name in splits if () not in subfolders[name] and len(_subfolders(subfolders[name])) > 1}
+    if len(exact) == len(subfolders):
+        return bool(with_classes) or set(exact.values()) != {"all"}
+    if len(others) > MAX_BESIDE_SPLITS:
+        return False
+    if _has_train_and_test(exact) and len(others) <= len(exact):
+        return True
+    if {splits[name] for name in with_classes} > {"train"}:
+        return True
+    if unclear := next((name for name in with_classes if exact.get(name) in ("train", "test")), None):
+        if not others:
+            return True
+        raise UserError(
+            f"In '{domain}', the folder '{unclear}' may be a split or a class, as it holds only folders. Beside it: "
+            f"{some(others)}. If these are splits, name them train, val and test, or move them out. If they are "
+            f"classes, give '{unclear}' another name."
+        )
+    return False
+
+
+def _note_a_further_level(domain: str, layout: FilesByFolder, notes: list[str]) -> None:
+    inner = [set(_subfolders(inside)) for inside in _subfolders(layout).values()]
+    if len(inner) > 1 and len(inner[0]) > 1 and all(names == inner[0] for names in inner):
+        notes.append(
+            f"{domain}: each class folder holds the same folders, {some(sorted(inner[0]))}. If those are the classes "
+            "or the splits, arrange the images as DOMAIN/SPLIT/CLASS/IMAGE."
+        )

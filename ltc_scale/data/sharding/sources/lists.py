@@ -1,51 +1,61 @@
-"""Reading 'path label' lists, and naming the classes that they number."""
+"""'path label' lists: reading one, and finding those of a folder."""
 
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
-from ltc_scale.data.sharding.catalogue import Catalogue
-from ltc_scale.data.sharding.files import ImageFile
+from ltc_scale.data.sharding.names import LIST_FOLDERS, Name, loose_key, parse_name, split_named
+from ltc_scale.data.sharding.sources.listing import Listing
+from ltc_scale.data.sharding.sources.locating import on_disk
 from ltc_scale.data.sharding.sources.text_files import PATH_HEADINGS, read_lines, tidy_label, tidy_path
+from ltc_scale.data.sharding.sources.tree import Folders, Tree
 from ltc_scale.errors import UserError
 from ltc_scale.images.finding import has_image_suffix
-from ltc_scale.text import name_key
+from ltc_scale.text import name_key, some
 
-FOLDER_AGREEMENT = 0.9
-"""A list's folders are its classes if this share of its lines lie in their label's usual folder."""
 _SUFFIX = re.compile(r"""\.\w{2,4}(?=["']?(?:[\s,;]|$))""")
 _SEVERAL_NUMBERS = re.compile(r"-?[0-9]+[\s,;]+[-0-9#]")
+_LIST_ENDING = re.compile(r"(?i:[ _-]list)$|(?<=[^\W_])List$")
+_ENDS_WITH_SPLIT = re.compile(r"(.*[ _.-])?(train|test|val)[a-z]*([ _-]list)?\.txt", re.I | re.S)
 
 
-class ImageList(NamedTuple):
-    source: Path
-    domain: str | None
-    """None if each path's first folder is its domain."""
-    split: str
-    files: Sequence[ImageFile]
+class ListedPaths(NamedTuple):
+    paths: list[str]
     labels: list[str | None]
+    lines: list[int]
 
 
-def read_list(source: Path) -> tuple[list[str], list[str | None]]:
-    """A list's paths and labels."""
-    paths: list[str] = []
-    labels: list[str | None] = []
+class FoundList(NamedTuple):
+    file: Path
+    name: Name
+    place: Folders
+
+
+def read_list(source: Path) -> ListedPaths:
+    listed = ListedPaths([], [], [])
     for number, line in enumerate(map(str.strip, read_lines(source)), 1):
         if not line or line.startswith("#"):
             continue
         path, label = (part.strip(" \t,;\"'") for part in split_line(line))
-        if not paths and path.lower().replace("_", "") in PATH_HEADINGS:
+        if not listed.paths and path.lower().replace("_", "") in PATH_HEADINGS:
             continue
-        tidy = tidy_label(label, source, number)
+        tidy = tidy_label(label, source, number, path)
         if tidy and _SEVERAL_NUMBERS.match(tidy):
             raise UserError(f"{source}, line {number}, has '{label}' after the path. Give one label and nothing else.")
-        paths.append(tidy_path(path))
-        labels.append(tidy)
-    if not paths:
+        listed.paths.append(tidy_path(path))
+        listed.labels.append(tidy)
+        listed.lines.append(number)
+    if not listed.paths:
         raise UserError(f"{source} lists no images. Write a line 'path label' for each, or remove the file.")
-    return paths, labels
+    return listed
+
+
+def listing_of(found: FoundList, starts: list[Path], notes: list[str]) -> Listing:
+    paths, labels, lines = read_list(found.file)
+    files = on_disk(paths, found.file, starts, found.name.stem, notes)
+    return Listing(found.file, found.name.stem, found.name.split or "all", [*files], labels, lines, is_list=True)
 
 
 def split_line(line: str) -> tuple[str, str]:
@@ -57,54 +67,77 @@ def split_line(line: str) -> tuple[str, str]:
     return path, "".join(label)
 
 
-def add_lists(catalogue: Catalogue, lists: list[ImageList]) -> None:
-    names = _class_names(lists)
-    catalogue.class_order += [names[number] for number in sorted(names)]
-    for listed in lists:
-        classes = {label: names.get(int(label), str(int(label))) for label in set(listed.labels) if _is_number(label)}
-        for file, label in zip(listed.files, listed.labels, strict=True):
-            domain = listed.domain or _first_folder(listed.source, file.path)
-            catalogue.add(domain, listed.split, file, classes.get(label or "", label))
+def list_name(file_name: str) -> Name:
+    return parse_name(_LIST_ENDING.sub("", file_name[: -len(".txt")]))
 
 
-def _is_number(label: str | None) -> TypeGuard[str]:
-    return label is not None and label.isdecimal()
+def find_lists(tree: Tree) -> tuple[list[FoundList], list[Path]]:
+    """Those to read, and those passed over."""
+    usual, elsewhere = [], defaultdict(list)
+    for found in _all_lists(tree):
+        if _holds_lists(found.place):
+            usual.append(found)
+        elif _is_own(found.place, found.name):
+            # In a split's folder, the paths tell the domain.
+            stem = None if split_named(found.place[0]) else found.place[0]
+            usual.append(found._replace(name=found.name._replace(stem=stem)))
+        else:
+            elsewhere[found.place].append(found)
+    if not usual and len(elsewhere) == 1:
+        ((place, lists),) = elsewhere.items()
+        if not tree.image_counts[place[0]] and len({name.stem for _, name, _ in lists if name.split == "train"}) > 1:
+            usual = elsewhere.pop(place)
+    chosen = one_variant(usual)
+    others = [*(found for found in usual if found not in chosen), *(x for lists in elsewhere.values() for x in lists)]
+    return chosen, [found.file for found in others]
 
 
-def _first_folder(source: Path, path: str) -> str:
-    folder, inside, _ = path.partition("/")
-    if not inside or folder in ("", ".."):
-        raise UserError(
-            f"Neither the name of {source} nor its path '{path}' tells the domain. "
-            "Name the list DOMAIN.txt, DOMAIN_train.txt or DOMAIN_test.txt."
-        )
-    return folder
+def one_variant(lists: list[FoundList]) -> list[FoundList]:
+    """`a_train.txt` wins over `a_train_old.txt`, and `a_train_kfold.txt` serves if it has no rival."""
+    variants: dict[str | None, dict[str, str]] = defaultdict(dict)
+    for found in lists:
+        variants[found.name.stem].setdefault(found.name.variant, found.file.name)
+    for rivals in variants.values():
+        if len(rivals) > 1 and "" not in rivals:
+            raise UserError(
+                f"These lists are rivals for one domain: {some(rivals.values())}. Keep one set, or join them, or put "
+                "one set in a folder and give that, with --from DIR for the images."
+            )
+    return [found for found in lists if not found.name.variant or "" not in variants[found.name.stem]]
 
 
-def _class_names(lists: list[ImageList]) -> dict[int, str]:
-    """The folder that each label number stands for. Lists that number the classes differently are refused."""
-    names: dict[int, str] = {}
-    first_use: dict[int | str, tuple[int, str, Path]] = {}
-    for listed in lists:
-        for number, folder in _folders_by_number(listed).items():
-            names.setdefault(number, folder)
-            for key in (number, name_key(folder)):
-                other_number, other_folder, other_list = first_use.setdefault(key, (number, folder, listed.source))
-                if (other_number, name_key(other_folder)) != (number, name_key(folder)):
-                    raise UserError(
-                        f"The lists disagree: '{other_folder}' is {other_number} in {other_list}, and '{folder}' is "
-                        f"{number} in {listed.source}. Number and name the classes alike, or write names as labels."
-                    )
-    return names
+def _all_lists(tree: Tree) -> Iterator[FoundList]:
+    spelling = {name_key(top): top for top in tree.tops}
+    tops = set(spelling)
+    for place, names in sorted(tree.files.items()):
+        for file_name in (name for name in names if name.lower().endswith(".txt")):
+            name = list_name(file_name)
+            # Captions lie beside their images, and are far too many to open.
+            if len(place) > 1 and name.stem and not name.split and tree.image_counts[place[0]]:
+                continue
+            file = tree.root.joinpath(*place, file_name)
+            ends_with_split = bool(name.split and _ENDS_WITH_SPLIT.fullmatch(file_name))
+            if name.stem and name_key(file.stem) in tops and not ends_with_split:
+                name = Name(file.stem, None)
+            is_named = ends_with_split or name_key(name.stem or "") in tops
+            # Where a list is expected, its name is enough, and a faulty one is then an error.
+            is_expected = (_holds_lists(place) and is_named) or (_is_own(place, name) and ends_with_split)
+            if is_expected or (file.is_file() and _starts_with_images(file)):
+                stem = name.stem and spelling.setdefault(name_key(name.stem), name.stem)
+                yield FoundList(file, name._replace(stem=stem), place)
 
 
-def _folders_by_number(listed: ImageList) -> dict[int, str]:
-    """Empty unless the list keeps each class in a folder of its own."""
-    lines = Counter(
-        (int(label), file.path.rpartition("/")[0].rpartition("/")[2])
-        for file, label in zip(listed.files, listed.labels, strict=True)
-        if _is_number(label)
-    )
-    usual = dict(reversed([pair for pair, _ in lines.most_common()]))
-    distinct = len(usual) == len({name_key(folder) for folder in usual.values() if folder}) > 1
-    return usual if distinct and sum(lines[pair] for pair in usual.items()) >= FOLDER_AGREEMENT * lines.total() else {}
+def _holds_lists(place: Folders) -> bool:
+    return not place or (len(place) == 1 and loose_key(place[0]) in LIST_FOLDERS)
+
+
+def _is_own(place: Folders, name: Name) -> bool:
+    """Whether a list lies in its domain's folder."""
+    return len(place) == 1 and name_key(name.stem or place[0]) == name_key(place[0])
+
+
+def _starts_with_images(text_file: Path) -> bool:
+    """Tells a list from a read-me, a licence or a file of class names."""
+    with text_file.open(encoding="utf-8", errors="replace") as file:
+        lines = [line for line in map(str.strip, file.read(4096).splitlines()) if line and not line.startswith("#")]
+    return 2 * sum(has_image_suffix(split_line(line)[0]) for line in lines) > len(lines)

@@ -1,96 +1,185 @@
-"""A folder of the user's own: its lists, and then the folders that no list covers."""
+"""A folder of the user's own: its lists and tables, and then the folders that none of them covers."""
 
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-from ltc_scale.data.sharding.catalogue import SPLIT_NAMES, Catalogue
+from ltc_scale.data.sharding.catalogue import Catalogue
 from ltc_scale.data.sharding.files import DiskFile
+from ltc_scale.data.sharding.names import (
+    LIST_FOLDERS,
+    loose_key,
+    names_no_domain,
+    parse_name,
+    shared_folders,
+    split_named,
+)
+from ltc_scale.data.sharding.output import are_shard_files
 from ltc_scale.data.sharding.sources.folders import add_folders
-from ltc_scale.data.sharding.sources.lists import ImageList, add_lists, read_list, split_line
-from ltc_scale.data.sharding.sources.text_files import on_disk
+from ltc_scale.data.sharding.sources.listing import Listing, add_listings, holds_domains
+from ltc_scale.data.sharding.sources.lists import FoundList, find_lists, listing_of
+from ltc_scale.data.sharding.sources.strays import Coverage, is_stranger, without_strays
+from ltc_scale.data.sharding.sources.tables import TABLE_SUFFIXES, WITH_IMAGES, Table, read_table
+from ltc_scale.data.sharding.sources.tables.columns import NotATableError
+from ltc_scale.data.sharding.sources.tables.scratch import Scratch
+from ltc_scale.data.sharding.sources.tree import Folders, Tree
 from ltc_scale.errors import UserError
-from ltc_scale.images.finding import find_images, has_image_suffix, list_folder
-from ltc_scale.text import name_key, some
+from ltc_scale.images.finding import list_folder
+from ltc_scale.text import some
 
-_LIST_FOLDERS = {"txt", "list", "lists", "image list", "image lists", "splits"}
-_NAMES_OF_NO_DOMAIN = {"", "all", "image", "images", "labels", "list"}
-_LIST_NAME = re.compile(rf"(.*?)(?:(?:^|[ _.-])({'|'.join(SPLIT_NAMES)}))?(?:[ _-]list)?\.txt", re.I | re.S)
+_SHARD_NUMBER = re.compile(r"(-\d+|[_.]?\d{4,}|^\d+)(-of-\d+.*)?$")
 
 
-class _FoundList(NamedTuple):
-    path: Path
-    domain: str | None
-    split: str | None
+def add_own_folder(catalogue: Catalogue, root: Path, image_folder: Path | None, scratch: Scratch) -> None:
+    if are_shard_files([name for name, _ in list_folder(root)]):
+        raise UserError(f"{root} holds shards already. Train on it with data.shards={root}.")
+    tree = _unwrapped(Tree.of(root))
+    images = Tree.of(image_folder) if image_folder else tree
+    lists, unread = find_lists(tree)
+    tables = list(_find_tables(tree, images.root))
+    if image_folder and not (lists or tables):
+        raise UserError(f"--from goes with a recipe, a table or lists, and {root} holds no lists. Leave it out.")
+
+    listings = [listing for found in lists if (listing := _read_list(found, images, catalogue.notes))]
+    # Another table may be a model's predictions or an old copy, so it is read only where nothing else gives labels.
+    has_labels = images.with_class_folders or any(any(listing.labels) for listing in listings)
+    for table, is_sure in tables:
+        if is_sure or not has_labels:
+            listings += _read_table(table, images.root, catalogue, scratch)
+    coverage = Coverage(images)
+    listings = without_strays(listings, coverage)
+
+    read = dict.fromkeys(listing.source for listing in listings)
+    unread += [file for file in (*(found.file for found in lists), *(t.file for t, _ in tables)) if file not in read]
+    if read:
+        catalogue.notes.append(f"Read: {some([str(file.relative_to(tree.root)) for file in read], 12)}.")
+    if unread:
+        catalogue.notes.append(
+            f"Not read: {some([str(file.relative_to(tree.root)) for file in unread], 12)}. To use a table or a folder "
+            "of lists, give it as SOURCE, with --from DIR for the images."
+        )
+    if listings:
+        _add_listed_and_other_folders(catalogue, listings, coverage)
+    else:
+        add_folders(catalogue, images.images())
 
 
-def add_own_folder(catalogue: Catalogue, root: Path, image_folder: Path | None) -> None:
-    found, folders = list(_find_lists(root)), _folder_names(root)
-    if not found and len(folders) == 1 and (inside := list(_find_lists(root / folders[0]))):
-        root, found = root / folders[0], inside
-    if image_folder and not found:
-        raise UserError(f"--from goes with a recipe, a CSV or lists, and {root} holds no lists. Leave it out.")
-    if not found:
-        add_folders(catalogue, disk_files(root, root))
-        return
-
-    root = image_folder or root
-    with_splits = {domain for _, domain, split in found if split == "train"}
-    lists = [_read(each, root) for each in found if each.split or each.domain not in with_splits]
-    add_lists(catalogue, lists)
-    catalogue.notes.append(f"Read as lists: {some([listed.source.name for listed in lists], 12)}.")
-    for folder in _unlisted_folders(root, lists, catalogue):
-        add_folders(catalogue, disk_files(root, folder))
+def _unwrapped(tree: Tree) -> Tree:
+    """The one folder inside, if an archive was unpacked into it with its lists or tables."""
+    tables = [table.file.relative_to(tree.root).parts for table, is_sure in _find_tables(tree, tree.root) if is_sure]
+    tops = {*(parts[0] for parts in tables), *tree.image_counts} if tables else set(tree.tops)
+    if len(tops) != 1 or (top := tops.pop()) not in tree.tops or loose_key(top) in LIST_FOLDERS:
+        return tree
+    for _, name, place in find_lists(tree)[0]:
+        is_domains_own = place == (top,) and name.split
+        if place[:1] != (top,) or is_domains_own:
+            return tree
+    inside = _unwrapped(tree.inside(top))
+    return inside if tables or find_lists(inside)[0] else tree
 
 
-def disk_files(root: Path, folder: Path) -> Iterator[DiskFile]:
-    """The images under `folder`, with paths that start at `root`."""
-    depth = len(root.parts)
-    return (DiskFile(root, "/".join(path.parts[depth:])) for path in find_images(folder))
+def _read_list(found: FoundList, images: Tree, notes: list[str]) -> Listing | None:
+    stem, split, _ = found.name
+    try:
+        listing = listing_of(found, [images.root, found.file.parent], notes)
+    except UserError as error:
+        has_folder = not stem or loose_key(stem) in map(loose_key, images.tops)
+        if split == "train" or has_folder or not images.with_class_folders:
+            raise
+        notes.append(str(error))
+        return None
+    in_split_folder = len(found.place) == 1 and split_named(found.place[0])
+    if in_split_folder or (not split and found.place == (stem,)):
+        _start_paths_at(images.root, listing)
+    # Bare paths with no domain or split say nothing that the folders do not.
+    is_inventory = not any(listing.labels) and not split and names_no_domain(found.file.stem) and not in_split_folder
+    return None if is_inventory else listing
 
 
-def _folder_names(root: Path) -> list[str]:
-    return [name for name, is_folder in list_folder(root) if is_folder]
+def _find_tables(tree: Tree, image_folder: Path) -> Iterator[tuple[Table, bool]]:
+    """Each with whether it surely belongs to the data set."""
+    files = [(at, name) for at, names in tree.files.items() for name in names if name.lower().endswith(TABLE_SUFFIXES)]
+    for folders, name in sorted(files):
+        suffix = next(suffix for suffix in TABLE_SUFFIXES if name.lower().endswith(suffix))
+        stem = name[: -len(suffix)]
+        # Where nothing else tells the domain, paths do by their first folder. A file that holds its images has none.
+        domain, split = _place(folders, stem, tree.root.resolve().name if suffix in WITH_IMAGES else "")
+        file = tree.root.joinpath(*folders, name)
+        required = ("path",) if suffix in WITH_IMAGES and stem != "metadata" else ("path", "label")
+        starts = [image_folder.joinpath(*folders), image_folder, file.parent]
+        stands_alone = not (tree.image_counts[folders[0]] if folders else tree.image_counts)
+        is_sure = stem.lower() == "metadata" or (suffix in WITH_IMAGES and stands_alone)
+        yield Table(file, "/".join([*folders, name]), starts, required, domain, split), is_sure
 
 
-def _find_lists(root: Path) -> Iterator[_FoundList]:
-    folders = _folder_names(root)
-    spelling = {name_key(name): name for name in folders}
-    for place in (root, *(root / name for name in folders)):
-        holds_lists = place == root or name_key(place.name) in _LIST_FOLDERS
-        for name, is_folder in list_folder(place):
-            if is_folder or not (match := _LIST_NAME.fullmatch(name)):
-                continue
-            key, split = name_key(match[1]), SPLIT_NAMES[match[2].lower()] if match[2] else None
-            if not holds_lists:
-                if split and key in ("", name_key(place.name)):
-                    yield _FoundList(place / name, place.name, split)
-            elif split or (key in spelling and key not in _NAMES_OF_NO_DOMAIN) or _starts_with_images(place / name):
-                domain = None if key in _NAMES_OF_NO_DOMAIN else spelling.setdefault(key, match[1])
-                yield _FoundList(place / name, domain, split)
+def _place(folders: Folders, stem: str, last_resort: str) -> tuple[str | None, str]:
+    """A table's domain and split, from the folders that it lies in, or else from its name."""
+    parts = [folder.rpartition("=")[2] for folder in folders]  # Partitioned Parquet has folders such as domain=photo.
+    name = parse_name(_SHARD_NUMBER.sub("", stem))
+    split = next(filter(None, [*map(split_named, reversed(parts)), name.split]), "all")
+    candidates = [*parts, name.stem or "", last_resort]
+    return next((part for part in candidates if not split_named(part) and not names_no_domain(part)), None), split
 
 
-def _starts_with_images(text_file: Path) -> bool:
-    """Tells a list from a read-me, a licence or a file of class names."""
-    with text_file.open(encoding="utf-8", errors="replace") as file:
-        lines = [line for line in map(str.strip, file.read(4096).splitlines()) if line and not line.startswith("#")]
-    return 2 * sum(has_image_suffix(split_line(line)[0]) for line in lines) > len(lines)
+def _read_table(table: Table, root: Path, catalogue: Catalogue, scratch: Scratch) -> list[Listing]:
+    try:
+        listings = read_table(table, catalogue, scratch)
+    except NotATableError as error:
+        catalogue.notes.append(str(error))
+        return []
+    for listing in listings:
+        _start_paths_at(root, listing)
+    return listings
 
 
-def _read(found: _FoundList, root: Path) -> ImageList:
-    paths, labels = read_list(found.path)
-    folders = [root, found.path.parent, root / (found.domain or "")]
-    return ImageList(found.path, found.domain, found.split or "train", on_disk(paths, found.path, folders), labels)
-
-
-def _unlisted_folders(root: Path, lists: list[ImageList], catalogue: Catalogue) -> list[Path]:
-    files = (file for listed in lists for file in listed.files if isinstance(file, DiskFile))
-    starts = {(file.folder, file.path.rpartition("/")[0]) for file in files}
-    used = {above for folder, inside in starts for above in (folder / inside / "image").resolve().parents}
-    domains = set(map(name_key, catalogue.entries))
-    return [
-        root / name
-        for name in _folder_names(root)
-        if name_key(name) not in domains and (root / name).resolve() not in used
+def _start_paths_at(root: Path, listing: Listing) -> None:
+    """File names repeat from folder to folder, and a stored path should tell which is meant."""
+    starts = {file.folder for file in listing.files if isinstance(file, DiskFile)}
+    leads = {
+        start: "".join(f"{part}/" for part in start.relative_to(root).parts)
+        for start in starts
+        if start.is_relative_to(root)
+    }
+    listing.files = [
+        DiskFile(root, leads[file.folder] + file.path)
+        if isinstance(file, DiskFile) and file.folder in leads and not file.path.startswith("/")
+        else file
+        for file in listing.files
     ]
+
+
+def _add_listed_and_other_folders(catalogue: Catalogue, listings: list[Listing], coverage: Coverage) -> None:
+    tree, reached = coverage.tree, coverage.tops_of(listings)
+    if tree.with_class_folders <= reached and not any(any(listing.labels) for listing in listings):
+        for listing in listings:
+            listing.labels = list(_class_folders(listing))
+    if set(tree.image_counts) <= reached:
+        _divide_a_single_domain(listings, tree)
+    add_listings(catalogue, listings)
+    domains = set(map(loose_key, catalogue.entries))
+    listed = reached | {top for top in tree.tops if loose_key(top) in domains}
+    if unlisted := coverage.unlisted(listings, listed):
+        catalogue.notes.append(f"In no list or table, so left out, are {len(unlisted):,} images: {some(unlisted, 3)}.")
+    add_folders(catalogue, tree.images(set(tree.tops) - listed))
+
+
+def _class_folders(listing: Listing) -> Iterator[str | None]:
+    for file in listing.files:
+        folder = file.path.rpartition("/")[0].rpartition("/")[2]
+        is_domain = loose_key(folder) == loose_key(listing.domain or file.path.partition("/")[0])
+        yield (
+            None
+            if is_domain or split_named(folder) or names_no_domain(folder) or not isinstance(file, DiskFile)
+            else folder
+        )
+
+
+def _divide_a_single_domain(listings: list[Listing], tree: Tree) -> None:
+    """Where one list, or one folder, has everything, the domains are the first folders in which the paths differ."""
+    if len({listing.domain for listing in listings}) > 1:
+        return
+    if all(not listing.domain or is_stranger(listing, tree) for listing in listings):
+        level = len(shared_folders([file.path for listing in listings for file in listing.files]))
+        if holds_domains(listings, level):
+            for listing in listings:
+                listing.domain, listing.level = None, level

@@ -1,21 +1,23 @@
 """Following a recipe, to lists and zips, class folders or the arrays of .mat files."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ltc_scale.data.sharding.catalogue import Catalogue
-from ltc_scale.data.sharding.files import ImageFile, PixelArray, ZipMember, member_names
+from ltc_scale.data.sharding.files import DiskFile, ImageFile, PixelArray, ZipMember, member_names
+from ltc_scale.data.sharding.names import loose_key
 from ltc_scale.data.sharding.sources.download import RecipeInputs
 from ltc_scale.data.sharding.sources.folders import add_folders
-from ltc_scale.data.sharding.sources.lists import ImageList, add_lists, read_list
-from ltc_scale.data.sharding.sources.own_folder import disk_files
+from ltc_scale.data.sharding.sources.listing import Listing, add_listings
+from ltc_scale.data.sharding.sources.lists import FoundList, list_name, listing_of, one_variant, read_list
+from ltc_scale.data.sharding.sources.locating import on_disk, probes
 from ltc_scale.data.sharding.sources.recipe import FoldersRecipe, ListsRecipe, MatlabRecipe, Recipe, SplitName, Variable
-from ltc_scale.data.sharding.sources.text_files import on_disk, probes
+from ltc_scale.data.sharding.sources.tree import Tree
 from ltc_scale.errors import UserError
-from ltc_scale.images.finding import has_image_suffix, is_junk
+from ltc_scale.images.finding import has_image_suffix, is_junk, list_folder
 from ltc_scale.text import some
 
 
@@ -25,7 +27,7 @@ def add_public_set(catalogue: Catalogue, recipe: Recipe, inputs: RecipeInputs) -
     elif inputs.at_hand is None:
         raise UserError(f"The recipe for {recipe.title} downloads nothing. Say where its files are with --from DIR.")
     elif isinstance(recipe, FoldersRecipe):
-        _add_class_folders(catalogue, recipe, _domain_files(recipe, inputs, inputs.at_hand))
+        _add_class_folders(catalogue, recipe, inputs, inputs.at_hand)
     else:
         _add_matlab(catalogue, recipe, inputs)
     catalogue.notes.append(f"{recipe.title}: {recipe.credit}")
@@ -47,10 +49,14 @@ def _add_listed(catalogue: Catalogue, recipe: ListsRecipe, inputs: RecipeInputs)
         members = member_names(archive) if archive else []
         for split, file in domain.lists.items():
             source = obtained[file.name]
-            paths, labels = read_list(source)
-            files = _in_zip(paths, source, archive, members) if archive else on_disk(paths, source, unpacked[name])
-            lists.append(ImageList(source, name, split, files, labels))
-    add_lists(catalogue, lists)
+            paths, labels, lines = read_list(source)
+            files = (
+                _in_zip(paths, source, archive, members)
+                if archive
+                else on_disk(paths, source, unpacked[name], name, catalogue.notes)
+            )
+            lists.append(Listing(source, name, split, [*files], labels, lines, is_list=True))
+    add_listings(catalogue, lists)
 
 
 def _in_zip(paths: list[str], listed_in: Path, archive: Path, members: list[str]) -> Sequence[ImageFile]:
@@ -63,40 +69,69 @@ def _in_zip(paths: list[str], listed_in: Path, archive: Path, members: list[str]
     raise UserError(f"{archive} does not hold the images in {listed_in}, such as {paths[0]}. Fetch the right zip.")
 
 
-def _add_class_folders(catalogue: Catalogue, recipe: FoldersRecipe, files: Iterable[ImageFile]) -> None:
-    add_folders(catalogue, files)
+def _add_class_folders(catalogue: Catalogue, recipe: FoldersRecipe, inputs: RecipeInputs, at_hand: Path) -> None:
+    names = {loose_key(domain): domain for domain in recipe.domains}
+    root = next((folder for folder in inputs.folders if len(_domain_folders(folder, names)) == len(names)), None)
+    if root and (lists := _split_lists(root, at_hand, names)):
+        add_listings(catalogue, [listing_of(found, [root], catalogue.notes) for found in lists])
+        catalogue.notes.append(f"The splits are those of the lists in {lists[0].file.parent}.")
+    else:
+        add_folders(catalogue, _unpacked(root, names) if root else _zipped(recipe, at_hand, names))
+    catalogue.entries = {names[loose_key(domain)]: splits for domain, splits in catalogue.entries.items()}
     for domain, published in recipe.domains.items():
-        found = sum(map(len, catalogue.entries.get(domain, {}).values()))
+        found = len({entry.file.path for entries in catalogue.entries.get(domain, {}).values() for entry in entries})
         if not found:
             raise UserError(f"The folder '{domain}' holds no images. Unpack {recipe.title} again.")
         if found != published:
             catalogue.notes.append(f"{domain} has {found:,} images, where the published set has {published:,}.")
 
 
-def _domain_files(recipe: FoldersRecipe, inputs: RecipeInputs, at_hand: Path) -> Sequence[ImageFile]:
-    """From the first folder, or else zip, that holds every domain."""
-    for first in inputs.find(next(iter(recipe.domains))):
-        if all((first.parent / domain).is_dir() for domain in recipe.domains):
-            return [file for domain in recipe.domains for file in disk_files(first.parent, first.parent / domain)]
+def _domain_folders(folder: Path, names: dict[str, str]) -> Collection[str]:
+    """One for each domain. Copies spell them their own way: `Real World`, `Real_World`, `real_world`."""
+    found = [name for name, is_folder in list_folder(folder) if is_folder and loose_key(name) in names]
+    return {loose_key(name): name for name in sorted(found, key=lambda name: name in names.values())}.values()
+
+
+def _split_lists(root: Path, at_hand: Path, names: dict[str, str]) -> list[FoundList]:
+    """From the first folder near the domains' that has a train list for each."""
+    near = [root] if root == at_hand else [root, root.parent]
+    for place in (*near, *(folder / name for folder in near for name, is_folder in list_folder(folder) if is_folder)):
+        texts = {name: list_name(name) for name, _ in list_folder(place) if name.lower().endswith(".txt")}
+        lists = [
+            FoundList(place / text, name._replace(stem=names[loose_key(name.stem)]), ())
+            for text, name in texts.items()
+            if name.stem and name.split and loose_key(name.stem) in names
+        ]
+        if len({found.name.stem for found in lists if found.name.split == "train"}) == len(names):
+            return one_variant(lists)
+    return []
+
+
+def _unpacked(root: Path, names: dict[str, str]) -> Iterable[ImageFile]:
+    folders = _domain_folders(root, names)
+    return (DiskFile(root, f"{name}/{file.path}") for name in folders for file in Tree.of(root / name).images())
+
+
+def _zipped(recipe: FoldersRecipe, at_hand: Path, names: dict[str, str]) -> Iterable[ImageFile]:
+    """From the first zip that holds every domain."""
     for archive in sorted(at_hand.glob("[!.]*.zip")) if at_hand.is_dir() else [at_hand]:
-        if files := _zipped_domains(archive, set(recipe.domains)):
-            return files
+        by_prefix: dict[str, list[ZipMember]] = {}
+        for member in member_names(archive):
+            *folders, name = member.split("/")
+            is_image = (
+                has_image_suffix(name) and not is_junk(name) and not any(is_junk(f, folder=True) for f in folders)
+            )
+            depth = next((depth for depth, folder in enumerate(folders) if loose_key(folder) in names), None)
+            if is_image and depth is not None:
+                file = ZipMember(archive, member, "/".join([*folders[depth:], name]))
+                by_prefix.setdefault("/".join(folders[:depth]), []).append(file)
+        for files in by_prefix.values():
+            if {loose_key(file.path.partition("/")[0]) for file in files} == names.keys():
+                return files
     raise UserError(
         f"{at_hand} has no folder or zip with all the domains of {recipe.title}: {some(recipe.domains)}. "
         "Unpack the data set, and give the folder that holds them."
     )
-
-
-def _zipped_domains(archive: Path, domains: set[str]) -> list[ZipMember]:
-    by_prefix: dict[str, list[ZipMember]] = {}
-    for member in member_names(archive):
-        *folders, name = member.split("/")
-        is_image = has_image_suffix(name) and not is_junk(name) and not any(is_junk(f, folder=True) for f in folders)
-        depth = next((depth for depth, folder in enumerate(folders) if folder in domains), None)
-        if is_image and depth is not None:
-            file = ZipMember(archive, member, "/".join([*folders[depth:], name]))
-            by_prefix.setdefault("/".join(folders[:depth]), []).append(file)
-    return next((files for files in by_prefix.values() if {f.path.partition("/")[0] for f in files} == domains), [])
 
 
 def _add_matlab(catalogue: Catalogue, recipe: MatlabRecipe, inputs: RecipeInputs) -> None:

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, PositiveInt, TypeAdapter, ValidationError
 
-from ltc_scale.data.sharding.sources.text_files import read_text
+from ltc_scale.data.sharding.files import MAX_FILE_BYTES
+from ltc_scale.data.sharding.sources.text_files import read_lines
 from ltc_scale.errors import UserError
 
 SplitName = Literal["train", "test"]
@@ -69,7 +70,7 @@ Recipe = ListsRecipe | FoldersRecipe | MatlabRecipe
 def load_recipe(path: Path) -> Recipe:
     adapter: TypeAdapter[Recipe] = TypeAdapter(Annotated[Recipe, Field(discriminator="layout")])
     try:
-        return adapter.validate_json(read_text(path))
+        return adapter.validate_json("".join(read_lines(path, MAX_FILE_BYTES)))
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"][1:])) or "the file"

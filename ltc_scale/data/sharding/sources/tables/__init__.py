@@ -1,0 +1,123 @@
+"""Files with a row for each image: CSV, JSON lines, Parquet, and WebDataset tars, whose samples are rows."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from ltc_scale.data.sharding.catalogue import Catalogue
+from ltc_scale.data.sharding.files import DiskFile
+from ltc_scale.data.sharding.names import SPLIT_NAMES, parse_name
+from ltc_scale.data.sharding.sources.listing import Listing
+from ltc_scale.data.sharding.sources.locating import on_disk
+from ltc_scale.data.sharding.sources.tables.columns import ClassName, NotATableError, missing_columns
+from ltc_scale.data.sharding.sources.tables.json_lines import json_rows
+from ltc_scale.data.sharding.sources.tables.scratch import Scratch
+from ltc_scale.data.sharding.sources.tables.spreadsheet import csv_rows
+from ltc_scale.data.sharding.sources.tables.tars import TAR_SUFFIXES, tar_rows
+from ltc_scale.data.sharding.sources.text_files import tidy_label, tidy_path, where
+from ltc_scale.errors import UserError
+from ltc_scale.text import name_key
+
+WITH_IMAGES = (".parquet", *TAR_SUFFIXES)
+_JSON_LINES = (".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv", *_JSON_LINES, *WITH_IMAGES)
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+class Table(NamedTuple):
+    file: Path
+    shown_as: str
+    """Leads the paths of the images that it holds."""
+    starts: list[Path]
+    """Where its paths may start."""
+    required: tuple[str, ...] = ("path", "domain", "label")
+    domain: str | None = None
+    split: str = "all"
+    """These two serve the rows that give none."""
+
+
+def read_table(table: Table, catalogue: Catalogue, scratch: Scratch) -> list[Listing]:
+    """One listing for each domain and split. The catalogue gets only notes and the order of classes."""
+    file, columns = table.file, set[str]()
+    groups: dict[tuple[str, str], Listing] = {}
+    for number, cells in _rows(table, catalogue, scratch):
+        columns |= cells.keys()
+        row = {column: _text(value, column, file, number) for column, value in cells.items() if column != "file"}
+        path, label = tidy_path(row.get("path", "")), row.get("label", "")
+        split = _split(row["split"], file, number) if row.get("split") else "train" if "split" in row else table.split
+        if (key := (row.get("domain", table.domain or ""), split)) not in groups:
+            groups[key] = Listing(file, key[0] or None, split)
+        name = str(label) if isinstance(label, ClassName) else tidy_label(label, file, number, path)
+        groups[key].append(cells.get("file") or DiskFile(table.starts[0], path), name, number)
+    _refuse_incomplete(table, columns, list(groups.values()))
+    if "label" not in columns:
+        catalogue.notes.append(f"{file} has no label, class or cls, so its images are unlabelled.")
+    return _located(table, list(groups.values()), catalogue.notes)
+
+
+def _rows(table: Table, catalogue: Catalogue, scratch: Scratch) -> Iterator[tuple[int, dict]]:
+    name = table.file.name.lower()
+    if name.endswith(".parquet"):
+        from ltc_scale.data.sharding.sources.tables.parquet import parquet_rows
+
+        return parquet_rows(table.file, table.shown_as, table.required, scratch, catalogue.class_order)
+    if name.endswith(TAR_SUFFIXES):
+        return tar_rows(table.file, table.shown_as, scratch)
+    return json_rows(table.file) if name.endswith(_JSON_LINES) else csv_rows(table.file, table.required)
+
+
+def _text(value: object, column: str, file: Path, number: int) -> str:
+    if isinstance(value, dict) and column == "path":
+        value = value.get("path")
+    if isinstance(value, list) and len(value) < 2:
+        value = value[0] if value else None
+    if isinstance(value, str) and not _NOT_TEXT.search(value):
+        return value if isinstance(value, ClassName) else value.strip()
+    if value is None or isinstance(value, int | float):
+        return "" if value is None else json.dumps(value)
+    raise UserError(f"{where(file, number)}, has {ascii(value)[:60]} as its {column}. Give one name or number.")
+
+
+def _split(cell: str, file: Path, number: int) -> str:
+    if split := SPLIT_NAMES.get(_keyword(cell)) or parse_name(cell).split:
+        return split
+    raise UserError(f"{where(file, number)}, has the split '{cell}'. Write train, val or test.")
+
+
+@lru_cache
+def _keyword(cell: str) -> str:
+    return name_key(cell).removesuffix(".")
+
+
+def _refuse_incomplete(table: Table, columns: set[str], listings: list[Listing]) -> None:
+    if not listings:
+        raise NotATableError(f"{table.file} has no rows or samples. Add one for each image.")
+    if missing := [column for column in table.required if column not in columns]:
+        raise missing_columns(table.file, missing)
+    for listing in listings:
+        for file, line in zip(listing.files, listing.lines, strict=True):
+            needs_domain = "domain" in columns or not isinstance(file, DiskFile)
+            if not file.path or (needs_domain and not listing.domain):
+                lacking = "domain" if file.path else "path"
+                raise UserError(f"{where(table.file, line)}, has no {lacking}. Give it one, or delete it.")
+
+
+def _located(table: Table, listings: list[Listing], notes: list[str]) -> list[Listing]:
+    """Under the commonest spelling of each domain, with each domain's paths found together."""
+    spellings: Counter[str] = Counter()
+    by_domain: dict[str, list[Listing]] = {}
+    for listing in listings:
+        spellings[listing.domain or ""] += len(listing.files)
+        by_domain.setdefault(_keyword(listing.domain or ""), []).append(listing)
+    for alike in by_domain.values():
+        domain = max((listing.domain or "" for listing in alike), key=spellings.__getitem__) or None
+        paths = [file.path for listing in alike for file in listing.files if isinstance(file, DiskFile)]
+        found = iter(on_disk(paths, table.file, table.starts, domain, notes) if paths else [])
+        for listing in alike:
+            listing.domain = domain
+            listing.files = [next(found) if isinstance(file, DiskFile) else file for file in listing.files]
+    return listings
