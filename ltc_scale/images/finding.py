@@ -83,20 +83,24 @@ class Spellings:
         self.key, self._names = key, cache(self._names_by_key)
 
     def as_stored(self, path: Path) -> Path:
-        if os.access(path, os.F_OK):
+        if _exists(path):
             return path
         stored = Path()
         for part in path.parts:
-            names = [] if os.access(stored / part, os.F_OK) else self._names(stored).get(self.key(part), [])
+            names = [] if _exists(stored / part) else self._names(stored).get(self.key(part), [])
             stored /= names[0] if len(names) == 1 else part
         return stored
 
     def _names_by_key(self, folder: Path) -> dict[str, list[str]]:
         names: dict[str, list[str]] = {}
-        with suppress(OSError):
+        with suppress(OSError, UnicodeEncodeError):
             for child in folder.iterdir():
                 names.setdefault(self.key(child.name), []).append(child.name)
         return names
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 - Path's raises on a name that is too long
 
 
 def find_typed(path: Path) -> Path:

@@ -34,7 +34,7 @@ def entries(sheet):
         HEADER + "x/1.png,lab,7\nx/2.png,lab,cat\nx/3.png,field,",
         "\ufeffsep=;\r\nPath;Domain;Label\r\nx\\1.png;lab;7,0\r\n;;\r\nx\\2.png;lab;cat\r\nx\\3.png;field;#N/A\r\n",
         "My photos\n\n\tClass\tFile name\tDomain\n0\t7.0\tx/1.png\tlab\n1\tcat\tx/2.png\tLAB\n2\tNaN\tx/3.png\tfield",
-        HEADER + ' x/1.png , "lab", 7.00E+00,,\n' + HEADER + "# checked\n./x/2.png,lab ,cat\nx/3.png,field",
+        HEADER + ' x/1.png , "lab", 7.00E+00,,\n' + HEADER + "# checked\n./x/2.png,lab ,cat\nx/3.png,field,−1",
     ],
     ids=["clean", "European Excel", "title and other columns", "typed and joined"],
 )

@@ -92,4 +92,4 @@ def _exists(folder: Path, path: str) -> bool:
     try:
         return os.access(folder / path, os.F_OK)
     except UnicodeEncodeError:
-        raise UserError(f"This locale cannot spell the path {path!a}. Set PYTHONUTF8=1 and run again.") from None
+        raise UserError(f"This locale cannot spell {str(folder / path)!a}. Set PYTHONUTF8=1 and run again.") from None

@@ -75,5 +75,6 @@ def load_recipe(path: Path) -> Recipe:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"][1:])) or "the file"
         raise UserError(
-            f"{path} is not a valid recipe. In {place}: {first['msg']}. shards/README.md describes the format."
+            f"{path} is not a valid recipe. In {place}: {first['msg']}. shards/README.md describes the format. "
+            "If it is a table in JSON lines, give it the suffix .jsonl."
         ) from None

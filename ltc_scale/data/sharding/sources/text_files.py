@@ -11,7 +11,7 @@ from ltc_scale.errors import UserError
 MAX_LINE = 8192
 MAX_NAME = 255
 PATH_HEADINGS = {"path", "file", "filename", "filepath", "image", "imagepath", "imagefile", "imagename", "img"}
-_NO_LABEL = {"", "-", "-1", "?", "n/a", "#n/a"}
+_NO_LABEL = {"", "-", "-1", "−1", "–1", "?", "n/a", "#n/a"}
 _NO_LABEL_OR_A_NAME = {"na", "nan", "null"}
 _FORMULA_ERRORS = {"#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#SPILL!", "#VALUE!"}
 _DECIMAL = re.compile(r"-?[0-9]+([.,]0{1,2}|[.,][0-9]+e[+-]?[0-9]{1,2}|e[+-][0-9]{2})", re.I)

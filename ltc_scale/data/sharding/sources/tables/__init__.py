@@ -25,7 +25,7 @@ from ltc_scale.text import name_key
 WITH_IMAGES = (".parquet", *TAR_SUFFIXES)
 _JSON_LINES = (".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv", *_JSON_LINES, *WITH_IMAGES)
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_NOT_TEXT = re.compile("[\0\x1b\ud800-\udfff]")
 
 
 class Table(NamedTuple):
