@@ -116,3 +116,12 @@ def test_a_gpu_gives_the_answers_of_a_cpu(model, finished_run, photos):
     on_gpu = load_model(finished_run)
     assert on_gpu.device.type == "cuda"
     torch.testing.assert_close(on_gpu.probabilities(images), model.probabilities(images), atol=0.05, rtol=0)
+
+
+def test_a_deep_image_is_read_with_the_models_range(finished_run, tmp_path):
+    grey = np.random.default_rng(0).integers(0, 15, (32, 32))
+    Image.fromarray(np.uint16(grey * 16)).save(deep := tmp_path / "deep.png")
+    model = ltc_scale.load_model(finished_run, device="cpu")
+    model.ranges = {"integer": (0, 4095)}
+    expected = model.probabilities([Image.fromarray(np.uint8(grey))] * 2)
+    torch.testing.assert_close(model.probabilities([deep, Image.open(deep)]), expected)

@@ -1,6 +1,7 @@
 """What the name of a folder, a list or a table says about its domain and split."""
 
 import re
+from collections import Counter
 from collections.abc import Collection
 from itertools import takewhile
 from typing import NamedTuple
@@ -50,6 +51,17 @@ def parse_name(name: str) -> Name:
 def split_named(name: str) -> str | None:
     """The split, if that is all that the name says."""
     return SPLIT_NAMES.get(name.lower())
+
+
+def paired_folders(folders: Collection[str]) -> dict[str, tuple[str, str]]:
+    """The domain and split of those that go together, as `lab_train` and `lab_test` do."""
+    names = {folder: name for folder in folders if (name := parse_name(folder)).split and not name.variant}
+    stems = Counter(name.stem for name in names.values())
+    return {
+        folder: (stem, split)
+        for folder, (stem, split, _) in names.items()
+        if stem and split and stems[stem] > 1 and stem not in folders
+    }
 
 
 def names_no_domain(name: str) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from tabulate import tabulate
 
 from ltc_scale.data.manifest import UNLABELLED, Manifest, Split
+from ltc_scale.data.reader import ImageSet, open_split
 from ltc_scale.data.sharding.names import loose_key
 from ltc_scale.data.sharding.splits import SplitWriter
 from ltc_scale.errors import UserError
@@ -22,15 +23,15 @@ SHOWN_CLASSES = 70
 
 
 def summarise(out: Path, manifest: Manifest, notes: list[str]) -> str:
-    rows, remarks, contents = [], [], {}
+    rows, remarks, sets = [], [], {}
     for domain in manifest.domains:
         for name, split in manifest.splits[domain].items():
-            index = np.load(out / split.index.path)
-            labels, contents[domain, name] = index["label"], index["size"].astype(np.uint64) << 32 | index["crc32"]
+            sets[domain, name] = open_split(out, manifest, domain, name)
+            labels = sets[domain, name].labels
             counts = np.bincount(labels[labels != UNLABELLED], minlength=len(manifest.classes))
             rows.append([domain, name, *_figures(split, counts[counts > 0])])
             remarks += _remarks(f"{domain} {name}", split, dict(zip(manifest.classes, counts, strict=True)))
-    remarks += [*_overlaps(contents), *_near_names(manifest.classes)]
+    remarks += [*_overlaps(_fingerprints(sets)), *_near_names(manifest.classes)]
     if len(manifest.domains) == 1:
         remarks.append("There is one domain only. Training needs sources and a target.")
     images = sum(split.images for splits in manifest.splits.values() for split in splits.values())
@@ -60,8 +61,21 @@ def _remarks(title: str, split: Split, counts: dict[str, int]) -> list[str]:
     return remarks
 
 
+def _fingerprints(sets: dict[tuple[str, str], ImageSet]) -> dict[tuple[str, str], np.ndarray]:
+    """Equal for equal bytes. Where two splits share a size and CRC, the images are read.
+
+    A PNG holds CRCs of its own, which leaves the CRC of the whole file only 16 bits' worth.
+    """
+    marks = {key: each.index["size"].astype(np.int64) << 32 | each.index["crc32"] for key, each in sets.items()}
+    distinct, counts = np.unique(np.concatenate(list(map(np.unique, marks.values()))), return_counts=True)
+    for key, images in sets.items():
+        for row in np.flatnonzero(np.isin(marks[key], distinct[counts > 1])):
+            marks[key][row] = hash(images.read(np.array([row]))[0])
+    return marks
+
+
 def _overlaps(contents: dict[tuple[str, str], np.ndarray]) -> Iterator[str]:
-    """`contents` holds each stored image's size and checksum, by domain and split."""
+    """`contents` holds each stored image's fingerprint, by domain and split."""
     domains: dict[str, np.ndarray] = {}
     for (domain, split), images in contents.items():
         domains[domain] = np.union1d(domains.get(domain, images), images)

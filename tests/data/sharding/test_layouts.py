@@ -4,8 +4,9 @@ In a pattern, `{a,b}` stands for each of its words, and `*` for two images. A li
 """
 
 import re
+import zlib
 from collections import Counter
-from itertools import product
+from itertools import count, product
 from pathlib import Path
 
 import pytest
@@ -97,13 +98,14 @@ READ = {
     "a note in words": (PETS, {"todo.txt": ["7.png is dark", "8.png too"]}, PLAIN, "Not read: todo.txt"),
     "two notes": (PETS, {"a.txt": ["lab/cat/1.png dark"], "b.txt": ["web/dog/1.png"]}, PLAIN, "Not read: a.txt, b.txt"),
     "a note in a domain": (PETS, {"lab/blurry.txt": expand("cat/*")}, PLAIN, "Not read: lab/blurry.txt"),
+    "a few labels in a domain": (PETS, {"lab/labels.txt": ["cat/1.png fox"]}, PLAIN, "Not read: lab/labels.txt"),
     "a list of rejects": (
         PETS,
         each("@.txt", FIRST) | {"rejects.txt": numbered("lab/{cat,dog}/2.png")},
         "lab train 2, web train 2: cat dog",
         "left out, are 4 images",
     ),
-    "an inventory": (PETS, {"imagelist.txt": expand(f"/home/them/{PETS}")}, PLAIN, ""),
+    "an inventory": (PETS, {"imagelist.txt": expand("/home/them/Laboratory/x/*")}, PLAIN, ""),
     "splits with no labels": (PETS, each("@_train.txt", FIRST, expand) | each("@_val.txt", SECOND, expand), HALVED, ""),
     "one list of any name": (PETS, {"everything.txt": numbered(PETS)}, PLAIN, ""),
     "one list under a folder": (f"jpeg/{PETS}", {"labels.txt": numbered(f"jpeg/{PETS}")}, PLAIN, ""),
@@ -288,3 +290,15 @@ def test_a_name_typed_with_joined_accents_finds_its_folder(lay_out, shard, sourc
 def test_a_name_comes_apart_into_its_domain_split_and_variant(domain, separator, word, variant):
     name = separator.join(filter(None, [domain, word.title(), variant]))
     assert parse_name(name) == (domain, SPLIT_NAMES[word], variant)
+
+
+def test_unlike_images_of_one_size_and_checksum_are_no_copies(source, shard, png, capsys):
+    seen = {}
+    for image in map(png, count()):
+        if (other := seen.setdefault((len(image), zlib.crc32(image)), image)) != image:
+            break
+    for domain, content in [("lab", image), ("web", other)]:
+        (source / domain / "cat").mkdir(parents=True)
+        (source / domain / "cat/1.png").write_bytes(content)
+    shard()
+    assert "another domain" not in capsys.readouterr().out

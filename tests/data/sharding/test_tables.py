@@ -52,12 +52,19 @@ def stored(shard, source, out, read_back):
         "{domain}/{split}/{number:05}.tar",
         "x/{domain}/{split}-{number:06}.tar.gz",
         "{split}/{domain}/shard_{number:04}.tar",
+        "{domain}_{split}/{number}.tar",
         "data/{domain}-{split}-{number}.tar",
     ],
 )
 def test_tars_take_their_domain_and_split_from_where_they_lie(name, source, png, stored):
     expected = {}
-    for domain, split, number in [("lab", "train", 0), ("lab", "train", 1), ("lab", "test", 0), ("web", "train", 0)]:
+    for domain, split, number in [
+        ("lab", "train", 0),
+        ("lab", "train", 1),
+        ("lab", "test", 0),
+        ("web", "train", 0),
+        ("web", "test", 0),
+    ]:
         images = {f"./{key}.png": png((domain, split, number, key)) for key in "ab"}
         others = {"./b.cls": b"1\n", "./a.cls": b"0", "./a.txt": b"a caption", "./a.mask.png": b"", "./._a.png": b""}
         write_tar(source / name.format(domain=domain, split=split, number=number), images | others)

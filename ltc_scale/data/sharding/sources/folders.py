@@ -1,11 +1,11 @@
 """Domains, splits and classes from where files lie: DOMAIN/[images/][train|test/]CLASS/IMAGE."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from ltc_scale.data.sharding.catalogue import Catalogue
 from ltc_scale.data.sharding.files import ImageFile
-from ltc_scale.data.sharding.names import parse_name, split_named
+from ltc_scale.data.sharding.names import paired_folders, parse_name, split_named
 from ltc_scale.errors import UserError
 from ltc_scale.text import some
 
@@ -47,13 +47,7 @@ def _with_domains_on_top(layout: FilesByFolder) -> FilesByFolder:
             f"The top folders, {some(top)}, are splits and not domains. Arrange the images as "
             "DOMAIN/train/CLASS/IMAGE. If each is a domain, as in VisDA-2017, give the folders other names."
         )
-    names = {folder: parse_name(folder) for folder in top}
-    stems = Counter(stem for stem, split, variant in names.values() if split and not variant)
-    paired = {
-        folder: (stem, split)
-        for folder, (stem, split, variant) in names.items()
-        if stem and split and not variant and stems[stem] > 1 and stem not in top
-    }
+    paired = paired_folders(top)
     return _moved(layout, lambda at: (*paired[at[0]], *at[1:]) if at and at[0] in paired else at)
 
 

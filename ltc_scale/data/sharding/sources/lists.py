@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,8 +53,8 @@ def read_list(source: Path) -> ListedPaths:
     return listed
 
 
-def listing_of(found: FoundList, starts: list[Path], notes: list[str]) -> Listing:
-    paths, labels, lines = read_list(found.file)
+def listing_of(found: FoundList, listed: ListedPaths, starts: list[Path], notes: list[str]) -> Listing:
+    paths, labels, lines = listed
     files = on_disk(paths, found.file, starts, found.name.stem, notes)
     return Listing(found.file, found.name.stem, found.name.split or "all", [*files], labels, lines, is_list=True)
 
@@ -88,7 +89,7 @@ def find_lists(tree: Tree) -> tuple[list[FoundList], list[Path]]:
         if not tree.image_counts[place[0]] and len({name.stem for _, name, _ in lists if name.split == "train"}) > 1:
             usual = elsewhere.pop(place)
     chosen = one_variant(usual)
-    others = [*(found for found in usual if found not in chosen), *(x for lists in elsewhere.values() for x in lists)]
+    others = [*(found for found in usual if found not in chosen), *chain(*elsewhere.values())]
     return chosen, [found.file for found in others]
 
 

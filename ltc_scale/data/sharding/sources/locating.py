@@ -45,7 +45,7 @@ def _inside(starts: list[Path], path: str, domain: str | None) -> list[Path]:
     return [
         start / name
         for start in dict.fromkeys(starts)
-        if os.path.isdir(start)  # noqa: PTH112 - Path's raises on a name that is too long
+        if _exists(start, "") and start.is_dir()
         for name, is_folder in list_folder(start)
         if is_folder and (tells_domain or loose_key(name) in IMAGE_FOLDERS)
     ]

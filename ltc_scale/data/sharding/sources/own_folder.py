@@ -10,6 +10,7 @@ from ltc_scale.data.sharding.names import (
     LIST_FOLDERS,
     loose_key,
     names_no_domain,
+    paired_folders,
     parse_name,
     shared_folders,
     split_named,
@@ -17,7 +18,7 @@ from ltc_scale.data.sharding.names import (
 from ltc_scale.data.sharding.output import are_shard_files
 from ltc_scale.data.sharding.sources.folders import add_folders
 from ltc_scale.data.sharding.sources.listing import Listing, add_listings, holds_domains
-from ltc_scale.data.sharding.sources.lists import FoundList, find_lists, listing_of
+from ltc_scale.data.sharding.sources.lists import FoundList, ListedPaths, find_lists, listing_of, read_list
 from ltc_scale.data.sharding.sources.strays import Coverage, is_stranger, without_strays
 from ltc_scale.data.sharding.sources.tables import TABLE_SUFFIXES, WITH_IMAGES, Table, read_table
 from ltc_scale.data.sharding.sources.tables.columns import NotATableError
@@ -79,31 +80,49 @@ def _unwrapped(tree: Tree) -> Tree:
 
 
 def _read_list(found: FoundList, images: Tree, notes: list[str]) -> Listing | None:
+    """None if it has no part in the data set. The faults of a stray note among class folders stop nothing."""
     stem, split, _ = found.name
     try:
-        listing = listing_of(found, [images.root, found.file.parent], notes)
+        listed = read_list(found.file)
+        if _adds_nothing(found, listed, images):
+            return None
+        listing = listing_of(found, listed, [images.root, found.file.parent], notes)
     except UserError as error:
         has_folder = not stem or loose_key(stem) in map(loose_key, images.tops)
         if split == "train" or has_folder or not images.with_class_folders:
             raise
         notes.append(str(error))
         return None
-    in_split_folder = len(found.place) == 1 and split_named(found.place[0])
-    if in_split_folder or (not split and found.place == (stem,)):
+    if _in_split_folder(found) or (not split and found.place == (stem,)):
         _start_paths_at(images.root, listing)
-    # Bare paths with no domain or split say nothing that the folders do not.
-    is_inventory = not any(listing.labels) and not split and names_no_domain(found.file.stem) and not in_split_folder
-    return None if is_inventory else listing
+    return listing
+
+
+def _adds_nothing(found: FoundList, listed: ListedPaths, images: Tree) -> bool:
+    """Whether it is a bare inventory, or a note inside a domain that its class folders describe better."""
+    stem, split, _ = found.name
+    if split or _in_split_folder(found):
+        return False
+    is_bare = not any(listed.labels)
+    if found.place == (stem,) and stem in images.with_class_folders:
+        return is_bare or 2 * len(listed.paths) <= images.image_counts[stem]
+    return is_bare and names_no_domain(found.file.stem)
+
+
+def _in_split_folder(found: FoundList) -> bool:
+    return len(found.place) == 1 and bool(split_named(found.place[0]))
 
 
 def _find_tables(tree: Tree, image_folder: Path) -> Iterator[tuple[Table, bool]]:
     """Each with whether it surely belongs to the data set."""
     files = [(at, name) for at, names in tree.files.items() for name in names if name.lower().endswith(TABLE_SUFFIXES)]
+    paired = paired_folders(tree.tops)
     for folders, name in sorted(files):
+        place = (*paired[folders[0]], *folders[1:]) if folders and folders[0] in paired else folders
         suffix = next(suffix for suffix in TABLE_SUFFIXES if name.lower().endswith(suffix))
         stem = name[: -len(suffix)]
         # Where nothing else tells the domain, paths do by their first folder. A file that holds its images has none.
-        domain, split = _place(folders, stem, tree.root.resolve().name if suffix in WITH_IMAGES else "")
+        domain, split = _place(place, stem, tree.root.resolve().name if suffix in WITH_IMAGES else "")
         file = tree.root.joinpath(*folders, name)
         required = ("path",) if suffix in WITH_IMAGES and stem != "metadata" else ("path", "label")
         starts = [image_folder.joinpath(*folders), image_folder, file.parent]
@@ -116,7 +135,8 @@ def _place(folders: Folders, stem: str, last_resort: str) -> tuple[str | None, s
     """A table's domain and split, from the folders that it lies in, or else from its name."""
     parts = [folder.rpartition("=")[2] for folder in folders]  # Partitioned Parquet has folders such as domain=photo.
     name = parse_name(_SHARD_NUMBER.sub("", stem))
-    split = next(filter(None, [*map(split_named, reversed(parts)), name.split]), "all")
+    splits = [*map(split_named, parts[:1]), *(parse_name(part).split for part in parts[1:]), name.split]
+    split = next(filter(None, splits), "all")
     candidates = [*parts, name.stem or "", last_resort]
     return next((part for part in candidates if not split_named(part) and not names_no_domain(part)), None), split
 
@@ -164,14 +184,12 @@ def _add_listed_and_other_folders(catalogue: Catalogue, listings: list[Listing],
 
 
 def _class_folders(listing: Listing) -> Iterator[str | None]:
+    """The labels, where lists give only the splits."""
     for file in listing.files:
         folder = file.path.rpartition("/")[0].rpartition("/")[2]
         is_domain = loose_key(folder) == loose_key(listing.domain or file.path.partition("/")[0])
-        yield (
-            None
-            if is_domain or split_named(folder) or names_no_domain(folder) or not isinstance(file, DiskFile)
-            else folder
-        )
+        is_class = isinstance(file, DiskFile) and not (is_domain or split_named(folder) or names_no_domain(folder))
+        yield folder if is_class else None
 
 
 def _divide_a_single_domain(listings: list[Listing], tree: Tree) -> None:

@@ -73,7 +73,7 @@ def _add_class_folders(catalogue: Catalogue, recipe: FoldersRecipe, inputs: Reci
     names = {loose_key(domain): domain for domain in recipe.domains}
     root = next((folder for folder in inputs.folders if len(_domain_folders(folder, names)) == len(names)), None)
     if root and (lists := _split_lists(root, at_hand, names)):
-        add_listings(catalogue, [listing_of(found, [root], catalogue.notes) for found in lists])
+        add_listings(catalogue, [listing_of(found, read_list(found.file), [root], catalogue.notes) for found in lists])
         catalogue.notes.append(f"The splits are those of the lists in {lists[0].file.parent}.")
     else:
         add_folders(catalogue, _unpacked(root, names) if root else _zipped(recipe, at_hand, names))

@@ -1,7 +1,7 @@
 """Telling the lists that make up a data set from those that lie beside it: backups, unions and notes."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cache
 from pathlib import Path
 
@@ -52,15 +52,7 @@ class Coverage:
 def without_strays(listings: list[Listing], coverage: Coverage) -> list[Listing]:
     """A list whose name is no folder's has to earn its place as a domain. Any listing that repeats another goes."""
     strangers = [listing for listing in listings if is_stranger(listing, coverage.tree)]
-    kept: list[Listing] = []
-    seen: dict[tuple[str | None, str], set[int]] = defaultdict(set)
-    for listing in sorted((each for each in listings if each not in strangers), key=lambda each: not each.domain):
-        files = coverage.files(listing)
-        if 2 * len(files & seen[listing.domain, listing.split]) <= len(files):
-            kept.append(listing)
-            for domain in (listing.domain, None):
-                seen[domain, listing.split] |= files
-
+    kept = _without_repeats([listing for listing in listings if listing not in strangers], coverage)
     taken = {loose_key(listing.domain) for listing in kept if listing.domain}
     candidates = [
         listing
@@ -70,6 +62,22 @@ def without_strays(listings: list[Listing], coverage: Coverage) -> list[Listing]
     ]
     kept += [listing for listing in candidates if _is_domain(listing, candidates, kept, coverage)]
     return list(filter(set(kept).__contains__, listings))
+
+
+def _without_repeats(listings: list[Listing], coverage: Coverage) -> list[Listing]:
+    """Of those that give the same files for a domain and split, the first stays. Those that name a domain lead."""
+    counts = Counter((listing.domain, listing.split) for listing in listings)
+    kept: list[Listing] = []
+    seen: dict[tuple[str | None, str], set[int]] = defaultdict(set)
+    for listing in sorted(listings, key=lambda each: not each.domain):
+        own, any_domain = (listing.domain, listing.split), (None, listing.split)
+        has_rivals = counts[own] > 1 or counts[any_domain]
+        files = coverage.identities.of_all(listing.files) if has_rivals else set()
+        if 2 * len(files & seen[own]) <= len(files):
+            kept.append(listing)
+            seen[own] |= files
+            seen[any_domain] |= files
+    return kept
 
 
 def is_stranger(listing: Listing, tree: Tree) -> bool:
