@@ -114,11 +114,14 @@ def test_office_home_is_found_however_a_copy_spells_its_domains(spelling, packed
     assert shard("officehome", at_hand=source)[f"{spelling}/Bed/1.jpg"] == ("Real_World", "train", "Bed")
 
 
-def test_a_recipe_takes_the_splits_of_lists_beside_its_folders(put, shard, source):
+def test_a_recipe_takes_the_splits_of_lists_beside_its_folders_unless_it_began_without(put, shard, source):
     (source / "labels").mkdir()
     for domain in ("art_painting", "cartoon", "photo", "sketch"):
         for split in ("train", "test"):
             put(*(paths := [f"kfold/{domain}/{name}/{split}.jpg" for name in ("dog", "horse")]))
             lines = (f"{path.removeprefix('kfold/')} {number}\n" for number, path in enumerate(paths, 1))
             (source / f"labels/{domain}_{split}_kfold.txt").write_text("".join(lines))
+    assert shard("pacs", at_hand=source / "kfold")["sketch/horse/test.jpg"] == ("sketch", "train", "horse")
+    assert shard("pacs", at_hand=source)["sketch/horse/test.jpg"] == ("sketch", "train", "horse")
+    assert shard("pacs", at_hand=source, overwrite=True)["sketch/horse/test.jpg"] == ("sketch", "test", "horse")
     assert shard("pacs", at_hand=source)["sketch/horse/test.jpg"] == ("sketch", "test", "horse")

@@ -9,6 +9,7 @@ import numpy as np
 from ltc_scale.data.sharding.catalogue import Catalogue
 from ltc_scale.data.sharding.files import DiskFile, ImageFile, PixelArray, ZipMember, member_names
 from ltc_scale.data.sharding.names import loose_key
+from ltc_scale.data.sharding.output import Journal
 from ltc_scale.data.sharding.sources.download import RecipeInputs
 from ltc_scale.data.sharding.sources.folders import add_folders
 from ltc_scale.data.sharding.sources.listing import Listing, add_listings
@@ -72,7 +73,7 @@ def _in_zip(paths: list[str], listed_in: Path, archive: Path, members: list[str]
 def _add_class_folders(catalogue: Catalogue, recipe: FoldersRecipe, inputs: RecipeInputs, at_hand: Path) -> None:
     names = {loose_key(domain): domain for domain in recipe.domains}
     root = next((folder for folder in inputs.folders if len(_domain_folders(folder, names)) == len(names)), None)
-    if root and (lists := _split_lists(root, at_hand, names)):
+    if root and not _begun_whole(inputs) and (lists := _split_lists(root, at_hand, names)):
         add_listings(catalogue, [listing_of(found, read_list(found.file), [root], catalogue.notes) for found in lists])
         catalogue.notes.append(f"The splits are those of the lists in {lists[0].file.parent}.")
     else:
@@ -86,6 +87,13 @@ def _add_class_folders(catalogue: Catalogue, recipe: FoldersRecipe, inputs: Reci
             catalogue.notes.append(f"{domain} has {found:,} images, where the published set has {published:,}.")
 
 
+def _begun_whole(inputs: RecipeInputs) -> bool:
+    """Shards of whole domains are continued and repaired as such, since runs may depend on them."""
+    if inputs.overwrite or not (inputs.out / Journal.FILE).exists():
+        return False
+    return not any(stem.endswith("-test") for stem in Journal.load(inputs.out).tars)
+
+
 def _domain_folders(folder: Path, names: dict[str, str]) -> Collection[str]:
     """One for each domain. Copies spell them their own way: `Real World`, `Real_World`, `real_world`."""
     found = [name for name, is_folder in list_folder(folder) if is_folder and loose_key(name) in names]
@@ -93,7 +101,7 @@ def _domain_folders(folder: Path, names: dict[str, str]) -> Collection[str]:
 
 
 def _split_lists(root: Path, at_hand: Path, names: dict[str, str]) -> list[FoundList]:
-    """From the first folder near the domains' that has a train list for each."""
+    """From the first folder near the domains' that has a train list for each, and lists to score on."""
     near = [root] if root == at_hand else [root, root.parent]
     for place in (*near, *(folder / name for folder in near for name, is_folder in list_folder(folder) if is_folder)):
         texts = {name: list_name(name) for name, _ in list_folder(place) if name.lower().endswith(".txt")}
@@ -102,7 +110,8 @@ def _split_lists(root: Path, at_hand: Path, names: dict[str, str]) -> list[Found
             for text, name in texts.items()
             if name.stem and name.split and loose_key(name.stem) in names
         ]
-        if len({found.name.stem for found in lists if found.name.split == "train"}) == len(names):
+        trained = {found.name.stem for found in lists if found.name.split == "train"}
+        if len(trained) == len(names) and any(found.name.split in ("val", "test") for found in lists):
             return one_variant(lists)
     return []
 
