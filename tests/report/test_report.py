@@ -112,7 +112,7 @@ def test_a_failure_leaves_the_earlier_page(copy, tmp_path, capsys):
     out.write_text("earlier")
     (run / "model" / "weights.safetensors").unlink()
     for runs, message in [([tmp_path], "not a run folder"), ([run] * 9, "up to 8"), ([run], "missing")]:
-        assert cli.main(["report", *map(str, runs), "--out", str(out)]) == 1
+        assert cli.main(["report", *map(str, runs), "--out", str(out), "--overwrite"]) == 1
         assert message in capsys.readouterr().err and out.read_text() == "earlier"
 
 
