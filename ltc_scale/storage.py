@@ -80,7 +80,7 @@ class Document(BaseModel):
                     f"{path} is in {cls.KIND} format version {content['format_version']}, and this release reads up to "
                     f"version {newest}. Upgrade ltc-scale."
                 )
-            return cls.model_validate(cls.migrated(content) | {"format_version": newest})
+            return cls.model_validate(cls.migrated(content))
         except (FileNotFoundError, NotADirectoryError):
             raise DamagedError(f"{folder} is not a {cls.KIND} folder: it has no {cls.FILE}. Check the path.") from None
         except (ValueError, KeyError, TypeError):

@@ -13,7 +13,8 @@ from ltc_scale.data.task import Task, open_manifest, open_task
 from ltc_scale.distributed.launchers import find_place, follow_launchers
 from ltc_scale.errors import UserError
 from ltc_scale.host import lasting_objects
-from ltc_scale.text import safe_name
+from ltc_scale.runs.folder import RunFolder
+from ltc_scale.text import distinct_name, safe_name
 
 if TYPE_CHECKING:
     from ltc_scale.distributed.ranks import Ranks
@@ -42,7 +43,17 @@ def _read_arguments(arguments: argparse.Namespace) -> tuple[Config, Task]:
     if arguments.target_number is not None and config.data.shards:
         config = _for_numbered_target(arguments, open_manifest(config.data.shards).domains)
     refuse_contradictions(config)
-    return config, open_task(config.data.shards, config.data.target, config.data.sources)
+    task = open_task(config.data.shards, config.data.target, config.data.sources)
+    if (
+        (folder := config.run.dir)
+        and folder.name.startswith(f"{safe_name(task.target)}-")
+        and "run.dir" not in config._typed
+    ):
+        # `site 1` and `site.1` would share their default folder. The one that has it already keeps it.
+        card, rest = RunFolder(folder).card(), folder.name.removeprefix(safe_name(task.target))
+        if not (card and card.config.data.target == task.target):
+            config.run.dir = folder.with_name(distinct_name(task.target, task.manifest.domains) + rest)
+    return config, task
 
 
 def _for_numbered_target(arguments: argparse.Namespace, domains: list[str]) -> Config:
@@ -55,5 +66,5 @@ def _for_numbered_target(arguments: argparse.Namespace, domains: list[str]) -> C
     config = load_config(arguments.config, overrides)
     # The default folder is named for the target already. One that is given would be the same for all targets.
     if config.run.dir and config.run.dir != load_config(arguments.config, [*overrides, "run.dir=null"]).run.dir:
-        config.run.dir /= safe_name(domains[number])
+        config.run.dir /= distinct_name(domains[number], domains)
     return config

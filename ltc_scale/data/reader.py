@@ -56,9 +56,13 @@ class ImageSet:
         return replace(self, index=index)
 
     def is_among(self, others: Iterable["ImageSet"]) -> np.ndarray:
-        """For each image, whether one of the others has the same bytes, by their number and checksum."""
-        own, *theirs = (each.index["size"].astype(np.uint64) << 32 | each.index["crc32"] for each in (self, *others))
-        return np.isin(own, np.concatenate(theirs))
+        """For each image, whether one of the others has the same bytes. Only those that might are read."""
+        found = np.zeros(len(self), bool)
+        for other in others:
+            own, theirs = (each.index["size"].astype(np.uint64) << 32 | each.index["crc32"] for each in (self, other))
+            suspects, digests = np.isin(own, theirs), set(other.select(np.isin(theirs, own)).digests())
+            found[suspects] |= np.array([digest in digests for digest in self.select(suspects).digests()], bool)
+        return found
 
     def without_labels(self) -> "ImageSet":
         index = self.index.copy()

@@ -12,8 +12,10 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from ltc_scale.data.task import as_domains
 from ltc_scale.distributed.devices import device_for_inference
 from ltc_scale.errors import UserError, suggest
+from ltc_scale.images import FULL_RANGES
 from ltc_scale.images.cleaning import clean_image, square, square_of_file
 from ltc_scale.inference.classifier import Classifier
 from ltc_scale.runs.folder import find_model
@@ -34,13 +36,14 @@ class Prediction(NamedTuple):
 class Model:
     """An image's answer does not depend on the others that it is given with."""
 
-    def __init__(self, card: ModelCard, classifier: Classifier, device: torch.device, *, for_target: bool) -> None:
+    def __init__(self, card: ModelCard, classifier: Classifier, device: torch.device, domain: str) -> None:
         self.card, self.classifier, self.device = card, classifier, device
+        self.ranges = card.pixel_ranges.get(domain, FULL_RANGES)
         self.classes, self.domains, self.image_size = card.classes, card.domains, card.image_size
         self.batch_size = min(MAX_BATCH, max(1, BATCH_PIXELS[device.type] // card.image_size**2))
         self.remembered: dict[bytes, Tensor] = {}
         """Features by digest, of images whose answer would be the same after a pass through the backbone."""
-        if for_target and (known := classifier.method.remembered()):
+        if domain == card.domains[-1] and (known := classifier.method.remembered()):
             self.remembered = dict(zip(map(bytes, known[0].cpu().numpy()), known[1].float(), strict=True))
 
     def predict(self, images: AnyImage | Iterable[AnyImage]) -> list[Prediction]:
@@ -82,10 +85,10 @@ class Model:
             pixels = _unit_range(image.detach().to(self.device))[None]
             return F.interpolate(pixels, (self.image_size,) * 2, mode="bilinear", antialias=True)
         if isinstance(image, Image.Image):
-            return self.pixels([square(clean_image(image), self.image_size)])
+            return self.pixels([square(clean_image(image, self.ranges), self.image_size)])
         if not isinstance(image, str | os.PathLike):
             raise UserError(f"Give Pillow images, paths or tensors, not {type(image).__name__}.")
-        read = square_of_file(Path(image), self.image_size, self.card.shorter_side)
+        read = square_of_file(Path(image), self.image_size, self.card.shorter_side, self.ranges)
         if isinstance(read, str):
             raise UserError(f"{image} cannot be read: {read}. Mend it, or leave it out.")
         return self.pixels([read])
@@ -99,12 +102,10 @@ def load_model(folder: str | Path, *, device: str | torch.device | None = None, 
     """
     chosen = device_for_inference(device)
     card, backbone, method = read_model(find_model(folder))
-    if domain is not None and domain not in card.domains:
-        raise UserError(f"The model knows no domain '{domain}'. {suggest(domain, card.domains)}")
-    number = card.domains.index(domain or card.domains[-1])
-    return Model(
-        card, Classifier(card, backbone, method, chosen, number), chosen, for_target=domain in (None, card.domains[-1])
-    )
+    (name,) = as_domains([domain or card.domains[-1]], card.domains)
+    if name not in card.domains:
+        raise UserError(f"The model knows no domain '{domain}'. {suggest(name, card.domains)}")
+    return Model(card, Classifier(card, backbone, method, chosen, card.domains.index(name)), chosen, name)
 
 
 def _unit_range(image: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from ltc_scale.data.sharding.files import DiskFile
 from ltc_scale.errors import UserError, note
+from ltc_scale.images import PixelRanges
 from ltc_scale.images.cleaning import UnreadableImageError, image_digest, image_to_store, square_of_file
 from ltc_scale.images.finding import describe_share, limit_share
 from ltc_scale.images.workers import Workers
@@ -56,21 +57,21 @@ def _features(model: Model, images: list[np.ndarray | bytes]) -> Tensor:
     return torch.stack([model.remembered[image] if isinstance(image, bytes) else next(computed) for image in images])
 
 
-def _square_or_digest(path: str, card: ModelCard) -> np.ndarray | bytes | str:
+def _square_or_digest(path: str, card: ModelCard, ranges: PixelRanges) -> np.ndarray | bytes | str:
     """An image that the model remembers is known by the bytes that `shard` would store for it."""
     if _REMEMBERED:
         with suppress(UnreadableImageError):
-            digest = image_digest(image_to_store(DiskFile(Path(), path).read(), card.shorter_side).content)
+            digest = image_digest(image_to_store(DiskFile(Path(), path).read(), card.shorter_side, ranges).content)
             if digest in _REMEMBERED:
                 return digest
-    return square_of_file(path, card.image_size, card.shorter_side)
+    return square_of_file(path, card.image_size, card.shorter_side, ranges)
 
 
 def _readable(
     model: Model, files: list[str], workers: int | None, progress: bool
 ) -> Generator[tuple[str, np.ndarray | bytes], None, None]:
     """Processes decode, as threads would keep the interpreter from launching a GPU's kernels."""
-    decode = partial(_square_or_digest, card=model.card)
+    decode = partial(_square_or_digest, card=model.card, ranges=model.ranges)
     _REMEMBERED.clear()
     _REMEMBERED.update(model.remembered)
     with closing(Workers(workers)) as pool:

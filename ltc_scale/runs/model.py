@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ltc_scale.backbones.build import build_backbone, trained_part
 from ltc_scale.backbones.domain_norm import split_batch_norm
+from ltc_scale.images import PixelRanges
 from ltc_scale.method.interface import Method
 from ltc_scale.method.settings import AnyMethodSettings, method_class
 from ltc_scale.storage import DamagedError, Document, write_whole
@@ -33,6 +34,8 @@ class ModelCard(Document):
     norm_shares: list[int]
     """One entry for each set of BatchNorm statistics: a set for each domain, or one for all."""
     method: AnyMethodSettings
+    pixel_ranges: dict[str, PixelRanges] = {}  # noqa: RUF012
+    """By domain, the values of deep images that its shards stored as black and white."""
     frozen: bool = False
     """Whether the backbone was left as it came, and the method learnt on its features."""
     weights_sha256: str = ""

@@ -73,6 +73,7 @@ class Job:
             shorter_side=self.task.manifest.shorter_side,
             norm_shares=self.learner.norm_shares,
             method=self.config.method,
+            pixel_ranges={domain: self.task.manifest.ranges_of(domain) for domain in self.task.domains},
             frozen=not self.config.train.finetune,
         )
         model = self.average.model
