@@ -20,7 +20,7 @@ from ltc_scale.method.batch import Batch, Layout
 from ltc_scale.method.ltc.head import LtCHead
 from ltc_scale.method.ltc.method import LtC
 from ltc_scale.method.ltc.settings import MethodSettings
-from ltc_scale.training.acceleration import CapturedStep
+from ltc_scale.training.fast_path.acceleration import CapturedStep
 
 DOMAINS, CLASSES, FEATURES, PER_DOMAIN = 6, 345, 2048, 16
 TOLERANCE = 1e-3

@@ -32,10 +32,10 @@ from ltc_scale.metrics.recorder import Notes
 from ltc_scale.runs.checkpoints import Cursor
 from ltc_scale.runs.folder import RunFolder
 from ltc_scale.runs.history import Record
-from ltc_scale.training.acceleration import CapturedStep, compile_backbone
 from ltc_scale.training.assembly import assemble
+from ltc_scale.training.fast_path.acceleration import CapturedStep, compile_backbone
+from ltc_scale.training.fast_path.rehearsal import FastPath
 from ltc_scale.training.learner import autocast
-from ltc_scale.training.rehearsal import FastPath
 from ltc_scale.training.stages import run_training
 
 

@@ -140,7 +140,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
     field = KEYS[_known(key)]
     if text == "null":
         return key, None
-    if key == "data.sources":
+    if key in ("data.sources", "monitoring.trackers"):
         return key, split_names(text.strip("[]"))
     adapter: TypeAdapter = TypeAdapter(field.rebuild_annotation())
     try:

@@ -67,6 +67,8 @@ class TrainSettings(Section, Generic[Auto]):
     length or a rate makes `true` the default."""
     batch_per_domain: Auto | Annotated[int, Field(ge=2, le=8192)] = AUTO
     """Images of each domain, on each rank, in a step. `auto` is 16, or 128 on a frozen backbone."""
+    accumulate: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Batches for one step of the optimiser. Length and rate count them as one batch; BatchNorm does not."""
     epochs: Auto | PositiveFloat = AUTO
     """Passes over the largest domain. `auto` is 5 for fine-tuning on a CPU, and otherwise 20."""
     steps: PositiveInt | None = None
@@ -98,6 +100,10 @@ class TrainSettings(Section, Generic[Auto]):
     precision: MayChange[ByMachine | Literal["bf16", "fp16", "float32"]] = "auto"
     """Of the backbone in training. `auto` is bf16 wherever the GPU or CPU computes in it natively, and fp16 with loss
     scaling on other GPUs."""
+    zero: MayChange[Annotated[int, Field(ge=0, le=2)]] = 0
+    """DeepSpeed's ZeRO stage. At 1 the ranks divide the optimiser's state among them, and at 2 the gradients too."""
+    recompute: MayChange[bool] = False
+    """Keep few of the backbone's activations, and compute the others again for the backward pass."""
     compile: MayChange[ByMachine | bool] = "auto"
     """Compile the backbone and the method. `auto` does on a GPU, if that passes a rehearsal."""
     capture: MayChange[ByMachine | bool] = "auto"
@@ -142,6 +148,8 @@ class MonitoringSettings(Section):
     """The interface that the metrics endpoint listens on."""
     discovery: MayChange[Path | None] = Path("runs/targets")
     """The folder where a running job leaves its address for Prometheus; `null` for none."""
+    trackers: MayChange[list[Literal["tensorboard", "wandb", "mlflow"]]] = Field(default=[])
+    """Tools that get the metrics too, as `tensorboard,wandb`. Each needs the extra of its name."""
     linger: MayChange[NonNegativeInt] = 30
     """At most so many seconds are spent, at the end, waiting for a Prometheus that has been scraping to come again."""
 

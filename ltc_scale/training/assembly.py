@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,22 +9,19 @@ from torch import Tensor
 
 from ltc_scale.backbones.build import Backbone, build_backbone
 from ltc_scale.config.schema import Resolved
-from ltc_scale.data.augmentation import Augmentation
 from ltc_scale.data.features import FeatureSource
-from ltc_scale.data.pipeline import MAX_THREADS, Loader
 from ltc_scale.data.roles import Roles, assign_roles
-from ltc_scale.data.source import ImageSource, Source
+from ltc_scale.data.source import Source
 from ltc_scale.data.task import Task
 from ltc_scale.distributed.ranks import Ranks
 from ltc_scale.host import keep_freed_memory
 from ltc_scale.method.batch import Batch
 from ltc_scale.runs.checkpoints import Cursor
-from ltc_scale.runs.model import ModelCard, frozen_network, save_model
 from ltc_scale.training.engine import optimizer_tensors, start_engine
-from ltc_scale.training.feature_pass import FeaturePass
+from ltc_scale.training.fast_path.rehearsal import FastPath, Script, choose_path
 from ltc_scale.training.learner import Learner, WeightAverage, batch_layout, choose_precision
 from ltc_scale.training.plan import Plan
-from ltc_scale.training.rehearsal import FastPath, Script, choose_path
+from ltc_scale.training.sources import open_source
 from ltc_scale.training.step import TrainingStep
 
 
@@ -62,24 +58,6 @@ class Job:
         }
         return {f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
 
-    def save_model(self, folder: Path) -> None:
-        card = ModelCard(
-            classes=self.task.classes,
-            domains=self.task.domains,
-            backbone=self.config.model.backbone,
-            image_size=self.config.data.image_size,
-            mean=self.backbone.mean,
-            std=self.backbone.std,
-            shorter_side=self.task.manifest.shorter_side,
-            norm_shares=self.learner.norm_shares,
-            method=self.config.method,
-            pixel_ranges={domain: self.task.manifest.ranges_of(domain) for domain in self.task.domains},
-            frozen=not self.config.train.finetune,
-        )
-        model = self.average.model
-        network = frozen_network(self.backbone.network, model.backbone) if card.frozen else model.backbone
-        save_model(folder, card, network, model.method.head)
-
 
 def assemble(
     config: Resolved, task: Task, ranks: Ranks, *, resuming: bool = False, beat: Callable[[], None] = lambda: None
@@ -95,30 +73,13 @@ def assemble(
     # A checkpoint holds the backbone only if that is trained.
     weights = config.model.pretrained if ranks.is_first and not (resuming and train.finetune) else False
     backbone = ranks.together(lambda: build_backbone(config.model.backbone, data.image_size, weights))
-    # On a GPU, a site's OMP_NUM_THREADS=1 must not starve the decoder.
-    cores = ranks.cores if ranks.on_gpu else min(ranks.cores, torch.get_num_threads())
-    threads = min(cores, MAX_THREADS) if data.threads == "auto" else data.threads
-    loader = Loader(data.image_size, backbone.mean, backbone.std, ranks.device, threads)
-
-    source: Source
+    source = open_source(config, roles, layout, backbone, ranks, beat)
+    precision, path = "float32", FastPath()
     if train.finetune:
-        augmentation = Augmentation(data.mirror, data.smallest_crop, data.strong_sources)
-        source = ImageSource(roles.training, layout, loader, augmentation, config.run.seed)
         precision = choose_precision(train.precision, ranks)
         shape: dict = {"classes": classes, "domains": layout.domains, "world": ranks.world}
         # Before the model takes its place on the device, so that the rehearsal has the room that the run will have.
         path = choose_path(Script(config=config, device=str(ranks.device), precision=precision, **shape), ranks)
-    else:
-        roles.training[:-1] = [images.first_of_each_class(data.source_images) for images in roles.training[:-1]]
-        unseen = [
-            images
-            for images, trained in zip(roles.scoring, roles.training, strict=True)
-            if trained.rows_of(images) is None
-        ]
-        sets = [*roles.training, *unseen]
-        stored = list(zip(sets, FeaturePass(config, backbone, loader, ranks, beat)(sets), strict=True))
-        source, precision, path = FeatureSource(stored, layout, config.run.seed), "float32", FastPath()
-        torch.manual_seed(config.run.seed)
 
     plan = Plan(
         train,

@@ -18,7 +18,7 @@ from ltc_scale.errors import UserError
 from ltc_scale.method.batch import Features
 from ltc_scale.progress import Progress
 from ltc_scale.storage import cache_folder
-from ltc_scale.training.acceleration import compile_backbone
+from ltc_scale.training.fast_path.acceleration import compile_backbone
 from ltc_scale.training.learner import autocast, choose_precision
 
 SAVE_EVERY_SECONDS = 10

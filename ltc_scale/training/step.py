@@ -12,8 +12,8 @@ from ltc_scale.distributed.ranks import Ranks
 from ltc_scale.method.batch import Batch
 from ltc_scale.method.interface import Outcome
 from ltc_scale.metrics.recorder import Notes, Report
-from ltc_scale.training.acceleration import CapturedStep, compile_backbone, compile_module
-from ltc_scale.training.rehearsal import FastPath
+from ltc_scale.training.fast_path.acceleration import CapturedStep, compile_backbone, compile_module
+from ltc_scale.training.fast_path.rehearsal import FastPath
 
 FIRST_LOSS_SCALE = 2.0**12
 """fp16's. It halves at each overflow, and doubles after 2,000 steps without one."""

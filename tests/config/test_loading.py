@@ -34,7 +34,7 @@ def test_every_preset_loads(preset, gpu):
 def test_a_file_as_windows_saves_it_gives_the_same_settings(tmp_path, encoding):
     text = json.dumps({"data": {"target": "Übung"}, "train": {"steps": 7}}, indent=2, ensure_ascii=False)
     (tmp_path / "a.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    assert load_config(tmp_path / "a.json") == load_config(None, ["data.target=Übung", "train.steps=7"])
+    assert dict(load_config(tmp_path / "a.json")) == dict(load_config(None, ["data.target=Übung", "train.steps=7"]))
 
 
 @pytest.mark.parametrize(

@@ -67,11 +67,11 @@ def test_scoring_sees_the_stored_pixels(shards):
 
 @pytest.fixture
 def odd_shapes(tmp_path):
-    for domain in "ab":
+    for domain, white in [("a", "#ffffff"), ("b", "#fefefe")]:
         for number, size in enumerate([(1, 1), (1, 200), (200, 1), (2, 3), (17, 9), (700, 500)] * 2):
             path = tmp_path / "images" / domain / str(number % 2) / f"{number}.{'png' if number < 6 else 'jpg'}"
             path.parent.mkdir(parents=True, exist_ok=True)
-            Image.new("RGB" if number % 2 else "L", size, "white").save(path)
+            Image.new("RGB" if number % 2 else "L", size, white).save(path)
     build_shards(tmp_path / "images", tmp_path / "shards", workers=1, quiet=True)
     return tmp_path / "shards"
 
@@ -83,7 +83,7 @@ def test_images_of_any_shape_can_be_cropped(odd_shapes, smallest_crop):
 
 
 def test_held_out_images_are_not_trained_on_and_the_target_shows_no_label(odd_shapes):
-    (source, target), (held_out, scored_target) = assign_roles(open_task(odd_shapes, "b", None), 0.25)
+    (source, target), (held_out, scored_target), _ = assign_roles(open_task(odd_shapes, "b", None), 0.25)
     assert (len(source), len(held_out), len(target), len(scored_target)) == (9, 3, 12, 12)
     assert not set(source.index["offset"]) & set(held_out.index["offset"])
     assert set(target.labels) == {-1} and set(scored_target.labels) == {0, 1}

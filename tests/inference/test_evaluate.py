@@ -24,7 +24,7 @@ def test_every_domain_scores_what_training_reported(command, finished_run, shard
 
 def test_a_source_is_scored_with_its_own_statistics(command, finished_run, shards, monkeypatch):
     chosen = []
-    monkeypatch.setattr("ltc_scale.inference.model.use_domain", lambda _, domain: chosen.append(domain))
+    monkeypatch.setattr("ltc_scale.inference.classifier.use_domain", lambda _, domain: chosen.append(domain))
     printed = command("evaluate", finished_run, shards, "--domain=green", "--split=train")
     assert chosen == [1] and "43 train images" in printed.out and "held-out" in printed.err
 

@@ -67,6 +67,6 @@ def test_the_stored_checkpoint_resumes_to_the_stored_model(run, run_ranks, tmp_p
     ],
 )
 def test_a_newer_format_is_refused_by_name(run, kind, file, read):
-    (run / file).write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(UserError, match=f"{kind} format version 2"):
+    (run / file).write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(UserError, match=f"{kind} format version 99"):
         read(run)

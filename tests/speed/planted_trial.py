@@ -15,7 +15,8 @@ if fault == "silent exit":
 import torch  # noqa: E402
 
 from ltc_scale.backbones import domain_norm  # noqa: E402
-from ltc_scale.training import step, trial  # noqa: E402
+from ltc_scale.training import step  # noqa: E402
+from ltc_scale.training.fast_path import trial  # noqa: E402
 
 
 def compile_backbone(backbone):

@@ -9,8 +9,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ltc_scale.training import acceleration, assembly
-from ltc_scale.training.rehearsal import FastPath
+from ltc_scale.training import assembly
+from ltc_scale.training.fast_path import acceleration
+from ltc_scale.training.fast_path.rehearsal import FastPath
 
 
 class Graph:

@@ -9,7 +9,7 @@ from torch import nn
 
 from ltc_scale.backbones.small_maps import SmallMapConv, speed_up_small_maps
 from ltc_scale.method.products import linear
-from ltc_scale.training.acceleration import use_compile_cache
+from ltc_scale.training.fast_path.acceleration import use_compile_cache
 
 
 def with_gradients(output, inputs):
@@ -35,7 +35,7 @@ def test_large_products_equal_torchs():
     torch.manual_seed(0)
     inputs = [torch.randn(*shape, requires_grad=True) for shape in ([300, 260], [280, 260], [280])]
     found, expected = (with_gradients(product(*inputs), inputs) for product in (linear, F.linear))
-    assert "OneDnn" in found[0].grad_fn.name()
+    assert "OneDnn" in found[0].grad_fn.next_functions[0][0].name()
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
 
 

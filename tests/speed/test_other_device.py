@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from ltc_scale.data.pipeline import Loader
 from ltc_scale.metrics.recorder import Notes
 from ltc_scale.training import engine
-from ltc_scale.training.rehearsal import FastPath
+from ltc_scale.training.fast_path.rehearsal import FastPath
 from ltc_scale.training.step import TrainingStep
 from tests.speed.test_no_host_reads import RECIPES
 

@@ -12,7 +12,7 @@ import pytest
 from harness.forked_job import ForkedJob
 from harness.kills import differences
 from ltc_scale.runs.cards import Result
-from ltc_scale.training import rehearsal
+from ltc_scale.training.fast_path import rehearsal
 from tests.faults import injected
 
 

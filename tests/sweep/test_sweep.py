@@ -208,7 +208,7 @@ def test_slurm_gets_an_array_of_the_unfinished_runs_and_a_job_for_the_table(word
 
 def test_the_shipped_sweeps_have_valid_settings_and_the_sizes_that_the_docs_give(monkeypatch):
     monkeypatch.setattr(plan, "_domains", lambda shards: [])
-    monkeypatch.setattr(plan, "_check", lambda config, folder: resolve(config, gpu=True))
+    monkeypatch.setattr(plan, "_checked", lambda config, folder: resolve(config, gpu=True) and config)
     sizes = {file.stem: len(plan.plan_runs(read_sweep(file.stem), [], Path("out"))) for file in SWEEPS.glob("*.json")}
     assert sizes == {name: int(runs) for name, runs in re.findall(r"\| `(\w+)` \| (\d+) \|", PAGE)}
 

@@ -38,4 +38,6 @@ def test_changes_of_world_size_keep_the_epochs_and_the_evaluations(stretches, la
     [(100, [], 300), (3200, [], 1000), (10**6, [], 2000), (10**6, ["train.epochs=1"], 62_500)],
 )
 def test_the_default_length_follows_the_data_within_bounds(images, settings, steps):
-    assert Plan(resolve(load_config(None, settings), gpu=False).train, 16, images).steps == steps
+    assert (
+        Plan(resolve(load_config(None, ["train.finetune=true", *settings]), gpu=False).train, 16, images).steps == steps
+    )

@@ -10,7 +10,7 @@ from ltc_scale.runs.folder import RunFolder
 def test_a_weights_file_may_move_or_go_but_not_change(shards, tmp_path):
     def start(weights):
         config = load_config(None, [f"model.pretrained={weights}"])
-        RunFolder(tmp_path / "run").claim(RunCard.of(config, open_task(shards, "red", None))).release()
+        RunFolder(tmp_path / "run").record(RunCard.of(config, config, open_task(shards, "red", None)))
 
     for name, content in [("first", "a"), ("moved", "a"), ("other", "b")]:
         (tmp_path / name).write_text(content)

@@ -18,8 +18,8 @@ from ltc_scale.distributed.ranks import Ranks
 from ltc_scale.host import explain_lack_of_memory
 from ltc_scale.metrics.recorder import Notes
 from ltc_scale.training.engine import start_engine
+from ltc_scale.training.fast_path.rehearsal import FastPath, Script
 from ltc_scale.training.learner import Learner, batch_layout
-from ltc_scale.training.rehearsal import FastPath, Script
 from ltc_scale.training.step import TrainingStep
 
 STEPS = 3

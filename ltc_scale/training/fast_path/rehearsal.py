@@ -23,7 +23,7 @@ from ltc_scale.distributed.ranks import Ranks
 from ltc_scale.errors import note
 from ltc_scale.storage import cache_folder, write_whole
 
-COMMAND = [sys.executable, "-m", "ltc_scale.training.trial"]
+COMMAND = [sys.executable, "-m", "ltc_scale.training.fast_path.trial"]
 SHAPING_KEYS = {
     "data": {"image_size"},
     "model": {"backbone", "batch_norm"},
