@@ -99,6 +99,11 @@ class Method(nn.Module):
         return (progress / self.settings.ramp).clamp(max=1) if self.settings.ramp else progress.new_ones(())
 
 
+def reverse_gradient(values: Tensor, scale: Tensor | float = 1.0) -> Tensor:
+    """The same values, with their gradient times −`scale`: what makes them opposes what reads them, in one pass."""
+    return values.detach() - scale * (values - values.detach())
+
+
 def write(updates: Updates) -> None:
     for buffer, value in updates:
         buffer.copy_(value)

@@ -12,8 +12,12 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 BUILT_IN = {
     "ltc": "ltc.method:LtC",
     "source_only": "baselines.supervised:SourceOnly",
+    "adabn": "baselines.supervised:AdaBN",
     "dann": "baselines.dann:DANN",
     "m3sda": "baselines.m3sda:M3SDA",
+    "mcd": "baselines.mcd:MCD",
+    "mdd": "baselines.mdd:MDD",
+    "mcc": "baselines.mcc:MCC",
     "oracle": "baselines.supervised:Oracle",
 }
 
@@ -25,7 +29,7 @@ class Section(BaseModel):
 
 
 class CommonSettings(Section):
-    name: Literal["ltc", "source_only", "dann", "m3sda", "oracle"] = "ltc"
+    name: Literal["ltc", "source_only", "adabn", "dann", "m3sda", "mcd", "mdd", "mcc", "oracle"] = "ltc"
     """The method, or a baseline. `oracle` trains on the target's labels: it is a ceiling, not a result."""
     hidden: Literal["features"] | PositiveInt = 256
     """The width of the head's hidden layer. `features` is the backbone's."""

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ltc_scale.method.batch import Batch
-from ltc_scale.method.interface import Method, Outcome
+from ltc_scale.method.interface import Method, Outcome, reverse_gradient
 from ltc_scale.method.settings import CommonSettings
 
 CRITIC_WIDTH = 256
@@ -19,9 +19,7 @@ class DANN(Method):
     def forward(self, batch: Batch, progress: Tensor) -> Outcome:
         features, labels, layout = batch
         logits, sources, target = self.head(features), layout.sources, layout.target()
-        # The same values, with the gradient reversed and scaled by the paper's schedule.
-        reversed_features = features.detach() - torch.tanh(5 * progress) * (features - features.detach())
-        is_target = self.critic(reversed_features)
+        is_target = self.critic(reverse_gradient(features, torch.tanh(5 * progress)))  # The paper's schedule.
         domain_loss = (F.softplus(is_target[sources]).mean() + F.softplus(-is_target[target]).mean()) / 2
         losses = {"source": F.cross_entropy(logits[sources], labels[sources]), "domain": domain_loss}
         return Outcome(losses, {}, logits[target])

@@ -1,4 +1,4 @@
-"""The floor and the ceiling: a cross-entropy on the sources alone, or on the target's true labels too."""
+"""The floors and the ceiling: a cross-entropy on the sources alone, or on the target's true labels too."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,6 +15,15 @@ class SourceOnly(Method):
 
     def forward(self, batch: Batch, progress: Tensor) -> Outcome:
         return Outcome({"source": F.cross_entropy(self.head(batch.inputs), batch.labels)}, {}, None)
+
+
+class AdaBN(Method):
+    """Li et al., 2016. Target images are in the batch only so that BatchNorm gets their statistics."""
+
+    def forward(self, batch: Batch, progress: Tensor) -> Outcome:
+        features, labels, layout = batch
+        logits = self.head(features[layout.sources])
+        return Outcome({"source": F.cross_entropy(logits, labels[layout.sources])}, {}, None)
 
 
 class Oracle(Method):
