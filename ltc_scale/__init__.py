@@ -8,8 +8,17 @@ if TYPE_CHECKING:
     from ltc_scale.inference.model import Model as Model
     from ltc_scale.inference.model import Prediction as Prediction
     from ltc_scale.inference.model import load_model as load_model
+    from ltc_scale.method.batch import Batch as Batch
+    from ltc_scale.method.batch import Features as Features
+    from ltc_scale.method.batch import Layout as Layout
+    from ltc_scale.method.batch import View as View
+    from ltc_scale.method.collective import sum_over_ranks as sum_over_ranks
+    from ltc_scale.method.interface import Method as Method
+    from ltc_scale.method.interface import Outcome as Outcome
+    from ltc_scale.method.interface import reverse_gradient as reverse_gradient
     from ltc_scale.method.ltc.head import LtCHead as LtCHead
     from ltc_scale.method.ltc.settings import MethodSettings as MethodSettings
+    from ltc_scale.method.settings import CommonSettings as CommonSettings
 
 _HOMES = {
     "load_model": "inference.model",
@@ -17,6 +26,15 @@ _HOMES = {
     "Prediction": "inference.model",
     "LtCHead": "method.ltc.head",
     "MethodSettings": "method.ltc.settings",
+    "Method": "method.interface",
+    "Outcome": "method.interface",
+    "reverse_gradient": "method.interface",
+    "Batch": "method.batch",
+    "Layout": "method.batch",
+    "Features": "method.batch",
+    "View": "method.batch",
+    "CommonSettings": "method.settings",
+    "sum_over_ranks": "method.collective",
     "UserError": "errors",
 }
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from ltc_scale.cli.output import add_overwrite, csv_like, marked, output_file
 from ltc_scale.cli.shard import add_max_unreadable
 from ltc_scale.errors import UserError, note
+from ltc_scale.method.outside import admit
 from ltc_scale.text import csv_line, printable
 
 MAX_RUNS = 8
@@ -45,6 +46,7 @@ def predict(arguments: argparse.Namespace) -> None:
         raise UserError(f"--top is {arguments.top}. Give a number from 1.")
     check_options(arguments.max_unreadable, arguments.workers)
     folder, files = find_model(arguments.model), list_images(arguments.paths)
+    admit_methods(arguments)
     file = arguments.out and output_file(arguments.out, PREDICTIONS, arguments.overwrite)
     with file or nullcontext(sys.stdout.buffer) as out:
         from ltc_scale.inference.model import load_model
@@ -73,6 +75,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
     from ltc_scale.runs.folder import find_model
 
     folder, manifest = find_model(arguments.model), open_manifest(arguments.shards)
+    admit_methods(arguments)
     with output_file(arguments.out, CONFUSION_MATRIX, arguments.overwrite) if arguments.out else nullcontext() as out:
         from ltc_scale.inference.evaluation import evaluate
 
@@ -102,6 +105,7 @@ def export(arguments: argparse.Namespace) -> None:
     from ltc_scale.runs.folder import find_model
 
     folder = find_model(arguments.model)
+    admit_methods(arguments)
     with output_file(arguments.out, ONNX_MODEL, arguments.overwrite) as out:
         from ltc_scale.inference.export import onnx_bytes
         from ltc_scale.inference.model import load_model
@@ -122,6 +126,7 @@ def report_arguments(parser: argparse.ArgumentParser) -> None:
     add_overwrite(parser)
     add("--shards", metavar="DIR", type=Path, help="where the shards are, if they have moved since training")
     add("--images", metavar="N", type=int, default=2000, help="target images to classify (default: %(default)s)")
+    add_method(parser)
     add_device(parser)
 
 
@@ -135,6 +140,7 @@ def report(arguments: argparse.Namespace) -> None:
     if not 1 <= arguments.images <= MAX_IMAGES:
         raise UserError(f"--images is {arguments.images}. Give a number from 1 to {MAX_IMAGES:,}.")
     runs = read_runs(arguments.runs)
+    admit_methods(arguments)
     if arguments.shards and open_manifest(arguments.shards).checksum() not in {each.data_checksum for each in runs}:
         raise UserError(f"No run was trained on the data in {arguments.shards}. Give the shards that one was.")
     with output_file(arguments.out, REPORT_PAGE, arguments.overwrite) as out:
@@ -146,6 +152,22 @@ def report(arguments: argparse.Namespace) -> None:
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", type=Path, help="a finished run's folder, or its model folder")
+    add_method(parser)
+
+
+def add_method(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--method",
+        metavar="MODULE:CLASS",
+        action="append",
+        default=[],
+        help="your own method, to import; may repeat",
+    )
+
+
+def admit_methods(arguments: argparse.Namespace) -> None:
+    for name in arguments.method:
+        admit(name, "--method")
 
 
 def add_domain(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
@@ -12,6 +12,8 @@ from pydantic.fields import FieldInfo
 from ltc_scale.config.other_tools import our_setting
 from ltc_scale.config.schema import MAY_CHANGE, Config
 from ltc_scale.errors import UserError, suggest
+from ltc_scale.method.outside import admit, is_outside, outside_class
+from ltc_scale.method.settings import GIVEN, CommonSettings, default_settings
 from ltc_scale.text import printable, safe_name, split_names
 
 PRESETS = Path(__file__).parents[1] / "presets"
@@ -25,27 +27,38 @@ ABOUT_FINE_TUNING = (
 KEYS: dict[str, FieldInfo] = {
     f"{section}.{key}": field for section, settings in Config() for key, field in type(settings).model_fields.items()
 }
+DEFAULT_METHODS_KEYS = {f"method.{key}" for key, _ in default_settings() if key not in CommonSettings.model_fields}
 
 
 def load_config(source: str | Path | None, overrides: Iterable[str] = ()) -> Config:
     file = None if source is None else find_config(source)
     values = {} if file is None else _flattened(read_json(file), str(source))
-    typed = dict(map(_parse_override, overrides))
+    is_preset = file is None or file.resolve().is_relative_to(PRESETS.resolve())
+    texts = list(map(_split_override, overrides))
+    own = _outside_keys(dict(texts).get("method.name", values.get("method.name")))
+    keys = KEYS | own
+    values = {_known(key, keys): value for key, value in values.items()}
+    typed = {key: _parse_override(key, text, keys[_known(key, keys)]) for key, text in texts}
+    if own and is_preset:  # Its keys for the default method may mean something else to this one.
+        values = {key: value for key, value in values.items() if key not in DEFAULT_METHODS_KEYS}
     values |= typed
     if not values.keys().isdisjoint(ABOUT_FINE_TUNING):
         values.setdefault("train.finetune", True)
     sections: dict[str, dict[str, Any]] = {}
     for key, value in values.items():
         section, name = key.split(".")
-        sections.setdefault(section, {})[name] = value
+        if key in own or not (own and section == "method"):
+            sections.setdefault(section, {})[name] = value
     try:
-        config = Config.model_validate_json(json.dumps(sections), strict=True)
+        config = Config.model_validate_json(json.dumps(sections), strict=True, context=GIVEN)
     except ValidationError as error:
         key = ".".join(map(str, error.errors()[0]["loc"][:2]))
+        if key not in values and key in (*own, "method"):
+            raise UserError(f"{key}: {error.errors()[0]['msg']}. Set it as {values['method.name']} needs.") from None
         if key not in values:
             raise UserError("The settings are nested too deeply, or hold text that is not Unicode.") from None
         raise _wrong_value(key, values[key], error) from None
-    config._typed = frozenset(typed if file is None or file.resolve().is_relative_to(PRESETS.resolve()) else values)
+    config._typed = frozenset(typed if is_preset else values)
     for settings, name in [
         (config.data, "shards"),
         (config.data, "features"),
@@ -106,7 +119,16 @@ def flat_values(config: Config) -> dict[str, Any]:
 
 def recipe_values(config: Config) -> dict[str, Any]:
     """The settings that may not change on resume."""
-    return {key: value for key, value in flat_values(config).items() if MAY_CHANGE not in KEYS[key].metadata}
+    changing = {key for key, field in KEYS.items() if MAY_CHANGE in field.metadata}
+    return {key: value for key, value in flat_values(config).items() if key not in changing}
+
+
+def _outside_keys(name: Any) -> dict[str, FieldInfo]:
+    """None for a built-in method. To name another in a configuration is to ask for its import."""
+    if not is_outside(name):
+        return {}
+    admit(name, "method.name")
+    return {f"method.{key}": field for key, field in outside_class(name).Settings.model_fields.items()}
 
 
 def _flattened(content: Any, source: str | Path) -> dict[str, Any]:
@@ -120,31 +142,34 @@ def _flattened(content: Any, source: str | Path) -> dict[str, Any]:
             raise UserError(f"{source} has an unknown section '{section}'. {hint}")
         if not isinstance(settings, dict):
             raise UserError(f"In {source}, '{section}' must hold settings, as in {example}.")
-        values |= {_known(f"{section}.{key}"): value for key, value in settings.items()}
+        values |= {f"{section}.{key}": value for key, value in settings.items()}
     return values
 
 
-def _known(key: str) -> str:
-    if key in KEYS:
+def _known(key: str, keys: dict[str, FieldInfo]) -> str:
+    if key in keys:
         return key
-    elsewhere = [known for known in KEYS if known.split(".")[1] == key.rpartition(".")[2]]
-    hint = our_setting(key) or (f"Did you mean '{elsewhere[0]}'?" if elsewhere else suggest(key, KEYS))
+    elsewhere = [known for known in keys if known.split(".")[1] == key.rpartition(".")[2]]
+    hint = our_setting(key) or (f"Did you mean '{elsewhere[0]}'?" if elsewhere else suggest(key, keys))
     raise UserError(f"There is no setting '{key}'. {hint}")
 
 
-def _parse_override(override: str) -> tuple[str, Any]:
-    """A value is read by its key's type, so `data.target=2024` is a name and `train.steps=2024` a number."""
+def _split_override(override: str) -> tuple[str, str]:
     key, equals, text = override.partition("=")
     if not equals or not text:
         raise UserError(f"'{override}' is not a setting. Write section.key=value, such as train.steps=100.")
-    field = KEYS[_known(key)]
+    return key, text
+
+
+def _parse_override(key: str, text: str, field: FieldInfo) -> Any:
+    """A value is read by its key's type, so `data.target=2024` is a name and `train.steps=2024` a number."""
     if text == "null":
-        return key, None
-    if key in ("data.sources", "monitoring.trackers"):
-        return key, split_names(text.strip("[]"))
+        return None
+    is_list = any(get_origin(kind) in (list, tuple) for kind in (field.annotation, *get_args(field.annotation)))
+    value = split_names(text.strip("[]")) if is_list else text
     adapter: TypeAdapter = TypeAdapter(field.rebuild_annotation())
     try:
-        return key, adapter.dump_python(adapter.validate_python(text), mode="json")
+        return adapter.dump_python(adapter.validate_python(value), mode="json")
     except ValidationError as error:
         raise _wrong_value(key, text, error) from None
 
@@ -153,7 +178,8 @@ def _wrong_value(key: str, value: Any, error: ValidationError) -> UserError:
     reasons = (problem["msg"] for problem in error.errors() if ".".join(map(str, problem["loc"][:2])) == key)
     messages = list(reasons) or [problem["msg"] for problem in error.errors()]
     wanted = dict.fromkeys(message.removeprefix("Input should be ").split(", unable")[0] for message in messages)
-    return UserError(f"{key} cannot be {json.dumps(value, ensure_ascii=False)[:80]}. It must be {' or '.join(wanted)}.")
+    remedy = f"It must be {' or '.join(wanted)}" if messages[0].startswith("Input should be ") else messages[0]
+    return UserError(f"{key} cannot be {json.dumps(value, ensure_ascii=False)[:80]}. {remedy.rstrip('.')}.")
 
 
 def _config_name(source: str | Path) -> str:
@@ -162,4 +188,5 @@ def _config_name(source: str | Path) -> str:
 
 
 def _default_run_dir(config: Config, group: str) -> Path:
-    return Path("runs", group, f"{safe_name(str(config.data.target))}-{config.method.variant}-seed{config.run.seed}")
+    target, method = safe_name(str(config.data.target)), safe_name(config.method.variant)
+    return Path("runs", group, f"{target}-{method}-seed{config.run.seed}")

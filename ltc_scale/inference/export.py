@@ -8,6 +8,7 @@ import torch
 
 from ltc_scale.errors import UserError
 from ltc_scale.inference.model import Model
+from ltc_scale.method.settings import BUILT_IN
 
 OPSET = 18
 MAX_BYTES = 2**31 - 2**26
@@ -35,8 +36,10 @@ def onnx_bytes(model: Model) -> bytes:
             )
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().splitlines()[0]
+        backbone, method = model.card.backbone, model.card.method.name
         raise UserError(
-            f"{model.card.backbone} has no ONNX form ({reason}). Use it through `ltc_scale.load_model`."
+            f"{backbone if method in BUILT_IN else f'{backbone} with {method}'} has no ONNX form ({reason}). "
+            "Use it through `ltc_scale.load_model`."
         ) from None
     assert program is not None
     for node in program.model.graph.all_nodes():

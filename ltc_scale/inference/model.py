@@ -18,6 +18,8 @@ from ltc_scale.errors import UserError, suggest
 from ltc_scale.images import FULL_RANGES
 from ltc_scale.images.cleaning import clean_image, square, square_of_file
 from ltc_scale.inference.classifier import Classifier
+from ltc_scale.method.interface import Method
+from ltc_scale.method.outside import admit
 from ltc_scale.runs.folder import find_model
 from ltc_scale.runs.model import ModelCard, read_model
 
@@ -94,18 +96,28 @@ class Model:
         return self.pixels([read])
 
 
-def load_model(folder: str | Path, *, device: str | torch.device | None = None, domain: str | None = None) -> Model:
+def load_model(
+    folder: str | Path,
+    *,
+    device: str | torch.device | None = None,
+    domain: str | None = None,
+    method: str | type[Method] | None = None,
+) -> Model:
     """Load a model folder, or the model of a run's folder.
 
     `device` is by default a GPU, if there is one that works. `domain` names the domain that the images will come from,
-    whose BatchNorm statistics are used: by default the target.
+    whose BatchNorm statistics are used: by default the target. `method` is needed for a model of a method from outside
+    the package: the class, or its name as MODULE:CLASS.
     """
     chosen = device_for_inference(device)
-    card, backbone, method = read_model(find_model(folder))
+    own_class = method if isinstance(method, type) and issubclass(method, Method) else None
+    if method is not None and not own_class:
+        admit(str(method), "`method`")
+    card, backbone, trained = read_model(find_model(folder), own_class)
     (name,) = as_domains([domain or card.domains[-1]], card.domains)
     if name not in card.domains:
         raise UserError(f"The model knows no domain '{domain}'. {suggest(name, card.domains)}")
-    return Model(card, Classifier(card, backbone, method, chosen, card.domains.index(name)), chosen, name)
+    return Model(card, Classifier(card, backbone, trained, chosen, card.domains.index(name)), chosen, name)
 
 
 def _unit_range(image: Tensor) -> Tensor:

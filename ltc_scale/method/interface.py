@@ -16,6 +16,7 @@ class Outcome(NamedTuple):
     losses: dict[str, Tensor]
     """Weighted: their sum is the objective."""
     observations: dict[str, Tensor]
+    """Scalars that are only logged. Like the losses, they have the same names at every step."""
     target_logits: Tensor | None
     updates: Updates = ()
     """The trainer writes these after the backward pass, unless it skips the step. A method must not write its buffers
@@ -40,6 +41,8 @@ class TwoLayers(nn.Module):
 class Method(nn.Module):
     """A head, and the losses that train it. Only `head` is saved with the model. Buffers are the same on all ranks."""
 
+    Settings: ClassVar[type[CommonSettings]] = CommonSettings
+    """Of a method from outside the package: its fields are the keys of the `method` section."""
     uses_target_labels: ClassVar[bool] = False
     trains_on_features: ClassVar[bool] = False
     """Whether a frozen backbone's features suit it as they are. If not, it gets a layer of its own to train."""

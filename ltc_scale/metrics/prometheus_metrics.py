@@ -1,4 +1,4 @@
-"""A run's figures under their Prometheus names. Labels are bounded by its domains, ranks and losses."""
+"""A run's figures under their Prometheus names. Labels are bounded by its domains, ranks and method."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -87,6 +87,7 @@ def _step(record: Record | None) -> Iterator[Metric]:
         yield _gauges(name, text, ["rank"], by_rank)
     losses = {(term,): value for term, value in record.losses.items()}
     yield _gauges("loss", "Each weighted loss; their sum is the objective.", ["term"], losses)
+    yield _by_name("observation", "Each of the method's other observations.", record.observations)
     yield CounterMetricFamily("ltc_skipped_steps", "Steps skipped as not finite.", record.skipped_steps)
 
 
@@ -99,6 +100,11 @@ def _scores(record: Record | None, target: str) -> Iterator[Metric]:
     }
     yield _gauges("accuracy_ratio", "Accuracy at the last evaluation.", ["domain", "role"], accuracy)
     yield _gauge("target_score", "The label-free score at the last evaluation, from 0 to 1.", record.target_score)
+    yield _by_name("target_observation", "What the method observed at the last evaluation.", record.target_observations)
+
+
+def _by_name(name: str, text: str, values: dict[str, float] | None) -> Metric:
+    return _gauges(name, text, ["name"], {(key,): value for key, value in (values or {}).items()})
 
 
 def _gauge(name: str, text: str, value: float | None) -> Metric:

@@ -1,5 +1,6 @@
 """From the reports and times of single steps to the records that sinks receive."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from ltc_scale.metrics import Sink
 from ltc_scale.runs.checkpoints import Health
-from ltc_scale.runs.history import Record
+from ltc_scale.runs.history import OBSERVATION_FIELDS, Record
 
 WARM_UP_STEPS = 5
 """After each start these allocate, tune and compile, so the run's overall rate leaves them out."""
@@ -59,6 +60,11 @@ class Scores(NamedTuple):
     """Of the target's images, by the class that they were given."""
 
 
+def _finite(observations: dict[str, float]) -> dict[str, float]:
+    """JSON has no other numbers."""
+    return {name: value for name, value in observations.items() if math.isfinite(value)}
+
+
 class Recorder:
     def __init__(self, sinks: list[Sink], images_per_step: int, views_per_step: int, last_step: int) -> None:
         self.sinks, self.last_step = sinks, last_step
@@ -84,10 +90,16 @@ class Recorder:
     ) -> None:
         """Send a record of the steps added since the last one. A run may resume with none left, only to be scored."""
         window, self.window = self.window, []
-        values: dict = {"accuracy": scores.accuracy, "target_score": scores.target_score} if scores else {}
+        values: dict = {}
+        if scores:
+            values = {"accuracy": scores.accuracy, "target_score": scores.target_score}
+            values["target_observations"] = _finite(scores.observations) or None
         if taken := [report for report in window if not report.skipped]:
             losses = {name: fmean(report.losses[name] for report in taken) for name in taken[0].losses}
-            values |= {name: fmean(report.observations[name] for report in taken) for name in taken[0].observations}
+            sums = {name: sum(report.observations[name] for report in taken) for name in taken[0].observations}
+            observed = _finite({name: total / len(taken) for name, total in sums.items()})
+            values |= {name: observed.pop(name, None) for name in OBSERVATION_FIELDS}
+            values["observations"] = observed or None
             values |= {"losses": losses, "loss": sum(losses.values())}
             values["gradient_norm"] = fmean(report.gradient_norm for report in taken)
         if timed := [report for report in window if report.notes[0].step_seconds]:

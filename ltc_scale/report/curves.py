@@ -41,14 +41,19 @@ def _measures(record: Record, target: str) -> tuple[dict[str, float | None], ...
             "Label-free target score": record.target_score,
             **{f"Source {source}, held out, %": value for source, value in accuracy.items()},
         },
-        {"Total": record.loss, **{name.replace("_", " ").capitalize(): loss for name, loss in record.losses.items()}},
+        {"Total": record.loss, **{_title(name): loss for name, loss in record.losses.items()}},
         {
             "Images a second": record.images_per_second,
             "Share of pseudo-labels accepted": record.pseudo_label_rate,
             "Neighbour weight": record.neighbour_weight,
             "Classes in use on the target": record.predicted_classes,
+            **{_title(name): value for name, value in (record.observations or {}).items()},
         },
     )
+
+
+def _title(name: str) -> str:
+    return name.replace("_", " ").capitalize()
 
 
 def _chart(lines: dict[str, Series], last_step: int) -> bytes:

@@ -40,6 +40,8 @@ class Record(BaseModel):
     neighbour_weight: float | None = None
     own_class_share: float | None = None
     """For source images, the share of neighbour weight that lies on their own class."""
+    observations: dict[str, float] | None = None
+    """The method's other observations."""
     predicted_classes: float | None = None
     """How many classes recent target predictions use, in effect."""
     collapsed_steps: int | None = None
@@ -48,6 +50,18 @@ class Record(BaseModel):
     """In percent by domain, at steps with an evaluation: held-out images for a source."""
     target_score: float | None = None
     """From 0 to 1, and needs no labels."""
+    target_observations: dict[str, float] | None = None
+    """At steps with an evaluation, what the method observed of the target's images."""
+
+    def method_figures(self) -> dict[str, float]:
+        """Its losses and observations, each as `GROUP/NAME`."""
+        observed = self.model_dump(include=set(OBSERVATION_FIELDS), exclude_none=True) | (self.observations or {})
+        groups = {"losses": self.losses, "observations": observed, "target_observations": self.target_observations}
+        return {f"{group}/{name}": value for group, values in groups.items() for name, value in (values or {}).items()}
+
+
+OBSERVATION_FIELDS = ("pseudo_label_rate", "neighbour_weight", "own_class_share")
+"""The observations that have a field of their own."""
 
 
 class HistorySink:
@@ -71,8 +85,12 @@ class HistorySink:
 
 
 def read_history(path: Path) -> Iterator[Record]:
+    return read_records(path.read_bytes() if path.exists() else b"")
+
+
+def read_records(lines: bytes) -> Iterator[Record]:
     """A line that a crash cut short is passed over."""
-    for line in path.read_bytes().splitlines() if path.exists() else []:
+    for line in lines.splitlines():
         try:
             yield Record.model_validate_json(line)
         except ValidationError:

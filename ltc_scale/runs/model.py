@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import ClassVar
 
 import safetensors.torch
+from pydantic import ValidationError
 from torch import Tensor, nn
 
 from ltc_scale.backbones.build import build_backbone, trained_part
 from ltc_scale.backbones.domain_norm import split_batch_norm
+from ltc_scale.errors import UserError
 from ltc_scale.images import PixelRanges
 from ltc_scale.method.interface import Method
-from ltc_scale.method.settings import AnyMethodSettings, method_class
+from ltc_scale.method.settings import BUILT_IN, AnyMethodSettings, CommonSettings, method_class, typed_settings
 from ltc_scale.storage import DamagedError, Document, write_whole
 
 WEIGHTS = "weights.safetensors"
@@ -56,19 +58,45 @@ def save_model(folder: Path, card: ModelCard, backbone: nn.Module, head: nn.Modu
     card.model_copy(update={"weights_sha256": hashlib.sha256(content).hexdigest()}).save(folder)
 
 
-def read_model(folder: Path) -> tuple[ModelCard, nn.Module, Method]:
-    """The card, the backbone and the method: on the CPU, ready to evaluate with the target's BatchNorm statistics."""
+def read_model(folder: Path, own_class: type[Method] | None = None) -> tuple[ModelCard, nn.Module, Method]:
+    """The card, the backbone and the method: on the CPU, ready to evaluate with the target's BatchNorm statistics.
+
+    `own_class` stands for an outside method, whatever name the card has for it.
+    """
     card = ModelCard.load(folder)
+    outside = card.method.name not in BUILT_IN
+    kind = own_class if outside and own_class else method_class(card.method.name)
+    if outside:
+        card.method = _settings_for(kind, card)
+    kind = kind.on_frozen_features() if card.frozen else kind
     backbone = build_backbone(card.backbone, card.image_size)
-    kind = method_class(card.method.name, frozen=card.frozen)
     network = trained_part(backbone, card.frozen, kind.trains_on_features)
     split_batch_norm(network, card.norm_shares)
     network = frozen_network(backbone.network, network) if card.frozen else network
     method = kind(backbone.features, len(card.classes), len(card.domains), card.method)
     parts = nn.ModuleDict({"backbone": network, "head": method.head})
-    parts.load_state_dict(_weights(folder / WEIGHTS, card.weights_sha256))
+    try:
+        parts.load_state_dict(_weights(folder / WEIGHTS, card.weights_sha256))
+    except RuntimeError as error:
+        if not outside:
+            raise
+        raise _changed_method(card, "weights", str(error).splitlines()[-1].strip(" \t.")) from None
     parts.eval().requires_grad_(False)
     return card, network, method
+
+
+def _settings_for(kind: type[Method], card: ModelCard) -> CommonSettings:
+    try:
+        return typed_settings(kind, card.method.model_dump(mode="json"))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise _changed_method(card, "settings", ": ".join(map(str, [*problem["loc"], problem["msg"]]))) from None
+
+
+def _changed_method(card: ModelCard, part: str, reason: str) -> UserError:
+    return UserError(
+        f"The model's {part} do not fit the code given for {card.method.name} ({reason}). Use the code that trained it."
+    )
 
 
 def _weights(path: Path, sha256: str) -> dict[str, Tensor]:

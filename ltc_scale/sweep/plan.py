@@ -79,7 +79,9 @@ def plan_runs(sweep: Sweep, overrides: Sequence[str], out: Path) -> list[Run]:
     """In the table's order. A row's own settings win over `overrides`, and those over the sweep's."""
     shared = [*_overrides(sweep.set), *overrides]
     first = sweep.rows[0]
-    shards = load_config(first.base or sweep.base, [*shared, *_overrides(first.set)]).data.shards
+    # The method may be among what varies, and decides which keys there are.
+    own = first.set | {key: values[0] for key, values in first.vary.items() if key == "method.name"}
+    shards = load_config(first.base or sweep.base, [*shared, *_overrides(own)]).data.shards
     targets = _targets(sweep.targets, shards)
     count = len(targets) * len(sweep.seeds) * sum(math.prod(map(len, row.vary.values())) for row in sweep.rows)
     if count > MAX_RUNS:

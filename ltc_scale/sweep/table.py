@@ -11,6 +11,7 @@ from tabulate import tabulate
 from ltc_scale.config.loading import flat_values
 from ltc_scale.method.settings import method_class
 from ltc_scale.runs.cards import Result
+from ltc_scale.runs.folder import RunFolder
 from ltc_scale.sweep.latex import latex_table
 from ltc_scale.sweep.plan import Run
 from ltc_scale.text import Cell, csv_line
@@ -113,10 +114,19 @@ def _table_rows(table: Table) -> Iterator[list[Cell]]:
 
 def _run_rows(runs: list[Run]) -> Iterator[list[Cell]]:
     measures = ["target_accuracy", "target_score", "neighbour_weight", "steps", "device"]
-    yield ["setting", "target", "seed", *measures, "folder"]
-    for run in runs:
+    figures = list(map(_last_figures, runs))
+    names = dict.fromkeys(name for each in figures for name in each)
+    yield ["setting", "target", "seed", *measures, *names, "folder"]
+    for run, last in zip(runs, figures, strict=True):
         result = run.result()
-        yield [line_name(run), run.target, run.seed, *(getattr(result, key, None) for key in measures), str(run.folder)]
+        numbers = [*(getattr(result, key, None) for key in measures), *map(last.get, names)]
+        yield [line_name(run), run.target, run.seed, *numbers, str(run.folder)]
+
+
+def _last_figures(run: Run) -> dict[str, float]:
+    """The method's losses and observations as a finished run ended."""
+    history = RunFolder(run.folder).history() if run.result() else []
+    return {name: value for record in history[-2:] for name, value in record.method_figures().items()}
 
 
 def _curves(runs: list[Run], accuracy: Table) -> dict[tuple[str, str], Curve]:

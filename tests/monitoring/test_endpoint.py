@@ -1,4 +1,5 @@
 import json
+import math
 import socket
 import threading
 import urllib.error
@@ -11,6 +12,8 @@ from ltc_scale.config.schema import MonitoringSettings
 from ltc_scale.metrics import RunFacts, prometheus
 from ltc_scale.metrics.prometheus import PrometheusSink
 from ltc_scale.metrics.prometheus_metrics import Vitals
+from ltc_scale.metrics.recorder import Notes, Recorder, Report, Scores
+from ltc_scale.runs.checkpoints import Health
 from ltc_scale.runs.history import Record
 from monitoring.grafana import dashboard
 
@@ -137,3 +140,17 @@ def test_each_variable_of_the_dashboard_has_its_own_id():
 
 def test_the_stored_dashboard_is_what_its_script_builds():
     assert dashboard.OUT.read_text() == dashboard.dashboard_json()
+
+
+def test_a_methods_observations_are_served_under_any_name_unless_they_are_not_finite(open_sink):
+    sink = open_sink()
+    recorder, observed = Recorder([sink], 1, 1, 40), {"step": 0.5, ODD_NAME: 2, "lost": math.nan}
+    recorder.add(Report(3, {"source": 1}, observed | {"pseudo_label_rate": 0.25}, None, [Notes()], 1, False))
+    recorder.write(Health(), 0.1, 0.1, None, Scores({}, {}, 0.5, {"margin": 4}, []))
+    shown = scrape(sink)
+    assert {key[1]: value for key, value in shown.items() if key[0] == "ltc_observation"} == {"step": 0.5, ODD_NAME: 2}
+    assert (shown["ltc_step",], shown["ltc_pseudo_label_ratio",], shown["ltc_target_observation", "margin"]) == (
+        3,
+        0.25,
+        4,
+    )
