@@ -13,6 +13,7 @@ from ltc_scale.data.task import Task, open_manifest, open_task
 from ltc_scale.distributed.launchers import find_place, follow_launchers
 from ltc_scale.errors import UserError
 from ltc_scale.host import lasting_objects
+from ltc_scale.metrics.trackers import refuse_missing_trackers
 from ltc_scale.runs.folder import RunFolder
 from ltc_scale.text import distinct_name, safe_name
 
@@ -43,6 +44,7 @@ def _read_arguments(arguments: argparse.Namespace) -> tuple[Config, Task]:
     if arguments.target_number is not None and config.data.shards:
         config = _for_numbered_target(arguments, open_manifest(config.data.shards).domains)
     refuse_contradictions(config)
+    refuse_missing_trackers(config.monitoring.trackers)
     task = open_task(config.data.shards, config.data.target, config.data.sources)
     if (
         (folder := config.run.dir)

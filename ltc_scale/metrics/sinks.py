@@ -7,6 +7,7 @@ from ltc_scale.metrics import RunFacts, Sink
 from ltc_scale.metrics.prometheus import PrometheusSink
 from ltc_scale.metrics.prometheus_metrics import Vitals
 from ltc_scale.metrics.terminal import TerminalSink
+from ltc_scale.metrics.trackers import open_trackers
 from ltc_scale.runs.folder import RunFolder
 from ltc_scale.runs.history import HistorySink
 
@@ -16,4 +17,4 @@ def open_sinks(facts: RunFacts, config: Resolved, folder: RunFolder, vitals: Cal
     prometheus = PrometheusSink(facts, config.monitoring, vitals)
     for record in folder.history():  # So that a resumed run shows its accuracy before it is scored again.
         prometheus.write(record)
-    return [history, TerminalSink(facts), prometheus]
+    return [history, TerminalSink(facts), prometheus, *open_trackers(facts, config, folder.metrics)]

@@ -16,6 +16,7 @@ from ltc_scale.config.schema import Config
 from ltc_scale.data.task import as_domains, open_manifest, open_task
 from ltc_scale.errors import UserError
 from ltc_scale.locking import FolderLock
+from ltc_scale.metrics.trackers import refuse_missing_trackers
 from ltc_scale.runs.cards import Result, RunCard
 from ltc_scale.runs.folder import RunFolder
 from ltc_scale.storage import write_json
@@ -146,6 +147,7 @@ def _run_folder(line: Path, target: str, seed: int, domains: list[str]) -> Path:
 def _checked(config: Config, folder: Path) -> Config:
     """Refuse what the trainer would, and so never put a run of other settings or data into the table."""
     task = open_task(config.data.shards, config.data.target, config.data.sources)
+    refuse_missing_trackers(config.monitoring.trackers)
     run = RunFolder(folder)
     try:
         if earlier := run.earlier_run():
