@@ -27,6 +27,8 @@ class GradientExchange:
         self.buckets, self.wire_dtype = others[::-1], wire_dtype
         self.missing = [len(bucket) for bucket in self.buckets]
         self.sent: list[_Transfer] = []
+        self.sending = True
+        """Off while gradients only accumulate."""
         for number, bucket in enumerate(self.buckets):
             for parameter in bucket:
                 parameter.register_post_accumulate_grad_hook(partial(self._arrived, number))
@@ -43,6 +45,8 @@ class GradientExchange:
         return late[-1].log_values
 
     def _arrived(self, number: int, _: Tensor) -> None:
+        if not self.sending:
+            return
         self.missing[number] -= 1
         first = len(self.sent)
         while len(self.sent) < len(self.buckets) and not self.missing[len(self.sent)]:

@@ -23,6 +23,8 @@ from ltc_scale.host import usable_cores
 from ltc_scale.method.collective import other_ranks_may_be_lost, run_collective
 
 Value = TypeVar("Value")
+PASSING_ELEMENTS = 2**22
+"""So many at a time pass through the first rank's device, which may have no room for a whole tensor."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,28 @@ class Ranks:
             buffer = tensor.detach().contiguous()
             run_collective(partial(dist.broadcast, buffer, 0))
             tensor.detach().copy_(buffer)
+
+    def join_on_first(self, part: Tensor) -> Tensor | None:
+        """All ranks' parts, which are flat and equally long, end to end in the first rank's host memory."""
+        whole = torch.empty(self.world * len(part), dtype=part.dtype) if self.is_first else None
+        for own, places in self._pieces(part, whole):
+            arrived = [torch.empty_like(own) for _ in places]
+            run_collective(partial(dist.gather, own, arrived, 0))
+            for place, piece in zip(places, arrived, strict=True):
+                place.copy_(piece)
+        return whole
+
+    def divide_from_first(self, whole: Tensor | None, part: Tensor) -> None:
+        """The reverse of `join_on_first`."""
+        for own, places in self._pieces(part, whole):
+            run_collective(partial(dist.scatter, own, [place.to(self.device) for place in places], 0))
+
+    def _pieces(self, part: Tensor, whole: Tensor | None) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """Each piece of `part` and, given `whole`, every rank's place in it for that piece."""
+        size = PASSING_ELEMENTS // self.world
+        for start in range(0, len(part), size):
+            places = [] if whole is None else list(whole.view(self.world, -1)[:, start : start + size])
+            yield part[start : start + size], places
 
     def together(self, action: Callable[[], Value]) -> Value:
         """Every rank acts. If any meets a user's error, all raise it."""

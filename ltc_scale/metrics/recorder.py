@@ -129,7 +129,8 @@ class StepClock:
     """All ranks' steps take equally long, since they wait for each other. A straggler shows in `own_seconds`: its
     wait for data and its backbone's forward pass, which involve no other rank."""
 
-    def __init__(self, backbone: nn.Module, on_gpu: bool) -> None:
+    def __init__(self, backbone: nn.Module, on_gpu: bool, batches_per_step: int = 1) -> None:
+        self.batches_per_step = batches_per_step
         self.step_seconds = self.data_wait_seconds = self.forward_seconds = 0.0
         self.on_gpu, self.paused_seconds = on_gpu, 0.0
         self.marks: deque = deque(maxlen=8)
@@ -141,16 +142,18 @@ class StepClock:
         while len(self.marks) >= 2 and (not self.on_gpu or self.marks[1].query()):
             start, end = self.marks.popleft(), self.marks.popleft()
             self.forward_seconds = start.elapsed_time(end) / 1000 if self.on_gpu else end - start
-        return self.data_wait_seconds + self.forward_seconds
+        return self.data_wait_seconds + self.batches_per_step * self.forward_seconds
 
     def timed(self, batches: Iterable[Item]) -> Iterator[Item]:
-        """A step's time runs from one batch's arrival to the next one's."""
-        arrived, asked = None, time.perf_counter()
-        for batch in batches:
+        """A step's time runs from its first batch's arrival to that of the next step's."""
+        arrived, asked, waited = None, time.perf_counter(), 0.0
+        for number, batch in enumerate(batches):
             now = time.perf_counter()
-            if arrived is not None:
-                self.step_seconds, self.data_wait_seconds = now - arrived - self.paused_seconds, now - asked
-            arrived, self.paused_seconds = now, 0.0
+            waited += now - asked
+            if number % self.batches_per_step == 0:
+                if arrived is not None:
+                    self.step_seconds, self.data_wait_seconds = now - arrived - self.paused_seconds, waited
+                arrived, self.paused_seconds, waited = now, 0.0, 0.0
             yield batch
             asked = time.perf_counter()
 

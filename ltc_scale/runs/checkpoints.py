@@ -1,4 +1,4 @@
-"""Checkpoints: safetensors and JSON, visible only when whole. All state is the same on every rank, so one writes."""
+"""Checkpoints: safetensors and JSON, visible only when whole. The first rank writes all state, as whole tensors."""
 
 import hashlib
 import math

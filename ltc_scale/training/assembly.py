@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,10 +17,10 @@ from ltc_scale.data.task import Task
 from ltc_scale.distributed.ranks import Ranks
 from ltc_scale.host import keep_freed_memory
 from ltc_scale.method.batch import Batch
-from ltc_scale.runs.checkpoints import Cursor
-from ltc_scale.training.engine import optimizer_tensors, start_engine
+from ltc_scale.runs.checkpoints import CheckpointCard, Cursor, restore
+from ltc_scale.training.engine import start_engine
 from ltc_scale.training.fast_path.rehearsal import FastPath, Script, choose_path
-from ltc_scale.training.learner import Learner, WeightAverage, batch_layout, choose_precision
+from ltc_scale.training.learner import Learner, WeightAverage, batch_layout, choose_precision, set_recomputation
 from ltc_scale.training.plan import Plan
 from ltc_scale.training.sources import open_source
 from ltc_scale.training.step import TrainingStep
@@ -40,9 +41,8 @@ class Job:
 
     def batches(self, cursor: Cursor) -> Iterator[Batch]:
         """This rank's batches, from the cursor to the end of the run."""
-        first, stride = cursor.position + self.ranks.rank * self.source.layout.size, self.plan.global_batch
-        positions = range(first, first + self.plan.steps_left(cursor) * stride, stride)
-        return self.source.training(positions)
+        size, end = self.source.layout.size, cursor.position + self.plan.steps_left(cursor) * self.plan.global_batch
+        return self.source.training(range(cursor.position + self.ranks.rank * size, end, size * self.ranks.world))
 
     def seed_step(self, step: int) -> None:
         """Dropout then depends on nothing but the seed, the step and the rank, so there is no random state to keep."""
@@ -50,13 +50,27 @@ class Job:
         (torch.cuda.manual_seed if self.ranks.on_gpu else torch.default_generator.manual_seed)(seed)
 
     def tensors(self) -> dict[str, Tensor]:
-        """All that a checkpoint holds besides its card."""
-        parts = {
-            "live": self.learner.state_dict(),
-            "average": dict(self.average.model.named_parameters()),
-            "optimizer": optimizer_tensors(self.step.engine),
-        }
-        return {f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
+        """On the first rank, all that a checkpoint holds besides its card. All ranks must call it."""
+        return self._model_tensors() | _named("optimizer", self.step.optimizer.tensors())
+
+    def start_from(self, checkpoint: Path | None) -> CheckpointCard:
+        """All ranks take the checkpoint's state or, without one, the first rank's."""
+        model, optimizer = self._model_tensors(), self.step.optimizer.tensors()
+        tensors = model | _named("optimizer", optimizer)
+        card = self.ranks.on_first(lambda: restore(checkpoint, tensors) if checkpoint else CheckpointCard())
+        self.ranks.copy_from_first(model.values())
+        self.step.optimizer.take_from_first(optimizer)
+        if card.loss_scale:
+            self.step.scaler.load_state_dict(card.loss_scale)
+        return card
+
+    def _model_tensors(self) -> dict[str, Tensor]:
+        average = dict(self.average.model.named_parameters())
+        return _named("live", self.learner.state_dict()) | _named("average", average)
+
+
+def _named(part: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{part}.{name}": tensor for name, tensor in tensors.items()}
 
 
 def assemble(
@@ -73,6 +87,7 @@ def assemble(
     # A checkpoint holds the backbone only if that is trained.
     weights = config.model.pretrained if ranks.is_first and not (resuming and train.finetune) else False
     backbone = ranks.together(lambda: build_backbone(config.model.backbone, data.image_size, weights))
+    ranks.together(lambda: set_recomputation(backbone, config))
     source = open_source(config, roles, layout, backbone, ranks, beat)
     precision, path = "float32", FastPath()
     if train.finetune:
@@ -83,7 +98,7 @@ def assemble(
 
     plan = Plan(
         train,
-        train.batch_per_domain * ranks.world,
+        train.batch_per_domain * ranks.world * train.accumulate,
         max(map(len, roles.training[: layout.domains - (not train.finetune)])),
     )
     learner = Learner(backbone, classes, layout, config, precision)

@@ -28,6 +28,7 @@ from ltc_scale.runs.cards import RunCard
 from ltc_scale.runs.checkpoints import Cursor
 from ltc_scale.runs.folder import RunFolder
 from ltc_scale.training.assembly import Job, assemble
+from ltc_scale.training.fast_path.rehearsal import may_capture
 
 SAMPLE_SECONDS = 2
 COLLECTIVE_ELEMENTS = 2**23
@@ -105,6 +106,8 @@ class Checks:
 
     def training_step(self) -> str:
         batch = self.ranks.together(lambda: next(self.job.batches(Cursor())))
+        if self.config.train.accumulate > 1:  # A batch needs more memory when gradients are waiting.
+            self.job.step.accumulate(batch, 0.0)
         report = self.job.step(1, batch, 0.0, 1.0, Notes())()
         if not math.isfinite(loss := sum(report.losses.values())):
             raise UserError("The first step's loss is not finite. Try train.precision=float32.")
@@ -136,6 +139,9 @@ class Checks:
         A frozen stage is checked as the fine-tuning of its backbone, which asks more and needs no pass over all images.
         """
         config = self.config.model_copy(deep=True)
+        if config.train.finetune:
+            may_capture(config.train)
+        config.train.recompute &= config.train.finetune
         config.train.compile = config.train.capture = False
         config.train.batch_per_domain = config.train.batch_per_domain if config.train.finetune else 2
         config.train.finetune = True

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from ltc_scale.backbones.domain_norm import split_batch_norm
 from ltc_scale.backbones.small_maps import speed_up_small_maps
 from ltc_scale.config.schema import Resolved
 from ltc_scale.distributed.ranks import Ranks
+from ltc_scale.errors import UserError
 from ltc_scale.method.batch import Batch, Layout
 from ltc_scale.method.collective import rounding_large_sums
 from ltc_scale.method.interface import Outcome
@@ -40,6 +42,19 @@ class Learner(nn.Module):
     def features(self, images: Tensor) -> Tensor:
         with autocast(self.precision, images.device):
             return self.backbone(images).to(images.dtype)
+
+
+def set_recomputation(backbone: Backbone, config: Resolved) -> None:
+    """A frozen backbone has no backward pass. DomainBatchNorm keeps nothing in training, so it may run twice."""
+    if config.train.recompute and config.train.finetune:
+        try:
+            cast(Any, backbone.network).set_grad_checkpointing(True)
+        except (AttributeError, AssertionError):  # Those of timm's networks that cannot do it assert so.
+            raise UserError(
+                f"The backbone '{config.model.backbone}' cannot recompute its activations; timm's ResNets and "
+                "transformers can. Set train.recompute=false, and to save memory lower train.batch_per_domain and "
+                "raise train.accumulate."
+            ) from None
 
 
 def batch_layout(config: Resolved, domains: int) -> Layout:

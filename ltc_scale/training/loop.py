@@ -33,10 +33,15 @@ class Loop:
         """Until the run ends or a signal stops it."""
         job, cursor = self.job, self.state.cursor
         job.step.prepare()
-        clock, first_step = StepClock(job.learner.backbone, job.ranks.on_gpu), cursor.step
-        previous = None
-        for batch in clock.timed(job.batches(cursor)):
+        accumulate = job.config.train.accumulate
+        clock, first_step = StepClock(job.learner.backbone, job.ranks.on_gpu, accumulate), cursor.step
+        previous, batches = None, clock.timed(job.batches(cursor))
+        for batch in batches:
             job.seed_step(cursor.step)
+            for _ in range(accumulate - 1):
+                job.step.accumulate(batch, float(cursor.progress))
+                self.watchdog.beat()
+                batch = next(batches)
             rate_factor = job.plan.rate_factor(cursor.progress)
             current = job.step(cursor.step + 1, batch, float(cursor.progress), rate_factor, self._notes(clock))
             # Reports are read a step late, so the device always has work queued.
@@ -78,12 +83,17 @@ class Loop:
         is_last = cursor.progress == 1
         if not is_last:
             self._log(report, self.evaluate() if job.plan.evaluation_due(cursor) else None)
-        if self._checkpoint_due() and job.ranks.is_first:
-            self.state.loss_scale = job.step.scaler.state_dict()
-            self.checkpoints.save(self.state, job.tensors())
+        if self._checkpoint_due():
+            self._save()
         if is_last:  # This evaluation is long, so the training is made safe first.
             self._log(report, self.evaluate())
         self.checkpoint_wanted = False
+
+    def _save(self) -> None:
+        tensors = self.job.tensors()
+        if self.job.ranks.is_first:
+            self.state.loss_scale = self.job.step.scaler.state_dict()
+            self.checkpoints.save(self.state, tensors)
 
     def _notes(self, clock: StepClock) -> Notes:
         ranks = self.job.ranks

@@ -15,7 +15,7 @@ MIN_WARMUP_STEPS = 20
 class Plan:
     settings: TrainSettings[Never]
     global_batch: int
-    """Images of each domain in a step, on all ranks together."""
+    """Images of each domain in a step, on all ranks and in all accumulated batches together."""
     largest_domain: int
 
     @property

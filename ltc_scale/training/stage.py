@@ -11,7 +11,7 @@ from ltc_scale.metrics import Sink
 from ltc_scale.metrics.prometheus_metrics import Vitals
 from ltc_scale.metrics.recorder import Recorder
 from ltc_scale.metrics.sinks import open_sinks
-from ltc_scale.runs.checkpoints import CheckpointCard, Checkpoints, restore
+from ltc_scale.runs.checkpoints import Checkpoints
 from ltc_scale.runs.folder import RunFolder
 from ltc_scale.training.assembly import assemble
 from ltc_scale.training.banner import banner, run_facts
@@ -29,10 +29,7 @@ def train_stage(
     checkpoints = Checkpoints(folder.checkpoints, config.train)
     newest = ranks.on_first(checkpoints.newest_whole)
     job = assemble(config, task, ranks, resuming=newest is not None, beat=watchdog.beat)
-    state = ranks.on_first(lambda: restore(newest, job.tensors()) if newest else CheckpointCard())
-    ranks.copy_from_first(job.tensors().values())
-    if state.loss_scale:
-        job.step.scaler.load_state_dict(state.loss_scale)
+    state = job.start_from(newest)
 
     facts = run_facts(job, state.cursor)
     sinks: list[Sink] = []
@@ -41,8 +38,8 @@ def train_stage(
         sinks = open_sinks(
             facts, config, folder, lambda: Vitals(watchdog.quiet_seconds, watchdog.allowance, checkpoints.saved_at)
         )
-    layout = job.source.layout
-    recorder = Recorder(sinks, layout.images.stop * ranks.world, layout.rows * ranks.world, facts.last_step)
+    layout, batches = job.source.layout, job.step.batches
+    recorder = Recorder(sinks, layout.images.stop * batches, layout.rows * batches, facts.last_step)
     evaluator = Evaluator(job.source, dict(zip(task.domains, job.roles.scoring, strict=True)), ranks, watchdog.beat)
     loop, ending = Loop(job, state, checkpoints, recorder, evaluator, watchdog, stop), "failed"
     try:

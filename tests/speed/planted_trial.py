@@ -19,7 +19,7 @@ from ltc_scale.training import step  # noqa: E402
 from ltc_scale.training.fast_path import trial  # noqa: E402
 
 
-def compile_backbone(backbone):
+def compile_backbone(backbone, blocks_only):
     """The compiled form of BatchNorm without the compiler, which takes long on a CPU."""
     if fault == "error":
         raise RuntimeError("no kernel\nimage")

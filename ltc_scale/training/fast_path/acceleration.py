@@ -39,20 +39,24 @@ def use_compile_cache() -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder("compiled", socket.gethostname()))
 
 
-def compile_backbone(backbone: nn.Module) -> None:
-    """Block by block: equal blocks share their code, and a block's gradients can leave while earlier ones compute."""
+def compile_backbone(backbone: nn.Module, *, blocks_only: bool = False) -> None:
+    """Block by block: equal blocks share their code, and a block's gradients can leave while earlier ones compute.
+
+    A backbone that recomputes calls its blocks past their stage, so compiling the rest would trace all as one graph.
+    """
     _move_activations_into_norms(backbone)
     for layer in backbone.modules():
         if type(layer) is nn.AdaptiveAvgPool2d and layer.output_size == 1:
             layer.forward = _mean_over_pixels  # type: ignore[method-assign, assignment]
-    stages = [child for child in backbone.children() if type(child) is nn.Sequential]
+    rows = [child for child in backbone.children() if type(child) is nn.Sequential]
+    stages = [row for row in rows if all(any(block.children()) for block in row)]
     for stage in stages:
-        if all(any(block.children()) for block in stage):
-            for block in stage:
-                compile_module(block)
-            stage.forward = torch.compiler.disable(stage.forward, recursive=True)  # type: ignore[method-assign]
-    # What lies outside the stages, such as a ResNet's stem, which has the largest tensors of all.
-    compile_module(backbone)
+        for block in stage:
+            compile_module(block)
+        stage.forward = torch.compiler.disable(stage.forward, recursive=True)  # type: ignore[method-assign]
+    if not (blocks_only and any(map(len, stages))):
+        # What lies outside the stages, such as a ResNet's stem, which has the largest tensors of all.
+        compile_module(backbone)
 
 
 def compile_module(module: nn.Module) -> None:

@@ -13,22 +13,25 @@ import tempfile
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Never
 
 import torch
 from pydantic import BaseModel
 
-from ltc_scale.config.schema import Resolved
+from ltc_scale.config.schema import Resolved, TrainSettings
 from ltc_scale.distributed.ranks import Ranks
-from ltc_scale.errors import note
+from ltc_scale.errors import SharedError, note
 from ltc_scale.storage import cache_folder, write_whole
 
 COMMAND = [sys.executable, "-m", "ltc_scale.training.fast_path.trial"]
+MEMORY_KEYS = {"zero": 0, "accumulate": 1, "recompute": False}
+"""With the only values at which a step is captured. ZeRO's collectives cannot be kept out of a graph, accumulation
+runs two kinds of batch, and recomputation winds the random state back."""
 SHAPING_KEYS = {
     "data": {"image_size"},
     "model": {"backbone", "batch_norm"},
     "method": True,
-    "train": {"batch_per_domain", "optimizer", "clip_norm", "rehearsal_timeout"},
+    "train": {"batch_per_domain", "optimizer", "clip_norm", "rehearsal_timeout", *MEMORY_KEYS},
 }
 """The settings that decide which kernels a step runs, and the time that it is given."""
 SENT_FROM_OUTSIDE = ("SIGTERM", "SIGINT", "SIGUSR1")
@@ -57,11 +60,24 @@ def worth_trying(device: torch.device) -> FastPath:
     return FastPath(device.type == "cuda", device.type == "cuda")
 
 
+def may_capture(train: TrainSettings[Never]) -> bool:
+    """It is an error to force a capture that cannot be."""
+    against = [f"train.{key}" for key, value in MEMORY_KEYS.items() if getattr(train, key) != value]
+    if against and train.capture is True:
+        raise SharedError(
+            f"train.capture=true cannot go with {' or '.join(against)}: such a step cannot be replayed as CUDA graphs. "
+            "Set train.capture=auto."
+        )
+    return not against
+
+
 def choose_path(script: Script, ranks: Ranks) -> FastPath:
     """The same on all ranks. Compilation is tried first, and then capture on top of whatever came of that."""
     train = script.config.train
     path = FastPath(train.compile is True, train.capture is True and ranks.on_gpu)
-    for key, field, wanted in zip(("compile", "capture"), path._fields, worth_trying(ranks.device), strict=True):
+    worth = worth_trying(ranks.device)
+    worth = worth._replace(captured=may_capture(train) and worth.captured)
+    for key, field, wanted in zip(("compile", "capture"), path._fields, worth, strict=True):
         if getattr(train, key) == "auto" and all(ranks.gather(wanted)):
             candidate = path._replace(**{field: True})
             if not (objection := _objection_of_any_rank(script.model_copy(update={"path": candidate}), key, ranks)):

@@ -19,7 +19,7 @@ from ltc_scale.host import explain_lack_of_memory
 from ltc_scale.metrics.recorder import Notes
 from ltc_scale.training.engine import start_engine
 from ltc_scale.training.fast_path.rehearsal import FastPath, Script
-from ltc_scale.training.learner import Learner, batch_layout
+from ltc_scale.training.learner import Learner, batch_layout, set_recomputation
 from ltc_scale.training.step import TrainingStep
 
 STEPS = 3
@@ -55,6 +55,7 @@ def _trace(script: Script, path: FastPath, rounding: float = 0) -> dict[str, Ten
     for name, weight in backbone.network.named_parameters():
         if weight.ndim == 1 and not name.endswith("bias") and weight.abs().max() < 0.01:
             nn.init.constant_(weight, 0.1)  # Residual branches start switched off, which would hide their faults.
+    set_recomputation(backbone, config)
     learner = Learner(backbone, script.classes, layout, config, script.precision)
     engine = start_engine(learner, config.train, 1.0, device)
     # The method makes hard choices, which would blow up the backbone's rounding. So it gets the same features on
@@ -75,13 +76,18 @@ def _trace(script: Script, path: FastPath, rounding: float = 0) -> dict[str, Ten
         images = 5 * F.avg_pool2d(batch.inputs, 5, 1, 2)  # Smooth, as pictures are.
         images *= 1 + rounding * torch.randn_like(images)
         given.normal_()
+        batch = batch._replace(inputs=images)
+        if config.train.accumulate > 1:
+            step.accumulate(batch, 0.5)
         # At a rate of 0 the weights stay the same on both paths, so differences do not grow from step to step.
-        report = step(number, batch._replace(inputs=images), 0.5, 0.0, Notes())()
+        report = step(number, batch, 0.5, 0.0, Notes())()
         trace["features"].append(own.flatten().to("cpu", copy=True))
         trace["losses"].append(torch.tensor(list(report.losses.values())))
-    for name, weight in learner.named_parameters():
-        part = ".".join(name.split(".")[:2])
-        trace[f"gradients of {part}"].append(engine.optimizer.state[weight]["exp_avg"].flatten().cpu())
+    # Under ZeRO these repeat the first rank's parts, the first layers, whose gradients have passed through the rest.
+    for name, tensor in step.optimizer.tensors().items():
+        weight_name, _, kind = name.rpartition(".")
+        if kind == "exp_avg":
+            trace[f"gradients of {'.'.join(weight_name.split('.')[:2])}"].append(tensor.flatten().cpu())
     return {name: torch.cat(tensors) for name, tensors in trace.items()}
 
 
@@ -99,6 +105,8 @@ def main() -> None:
         # Collectives then do nothing, but the step has the graphs and the gaps that it will have in the job.
         os.environ["RANK"] = "0"
         dist.init_process_group("fake", rank=0, world_size=script.world, store=FakeStore())
+        # The fake one would write this rank's part of the weights over the others.
+        dist.all_gather_into_tensor = lambda *_, **__: None
         reason = disagreement(script)
     except Exception as error:  # The compiler, the driver and the allocator raise many types.
         reason = explain_lack_of_memory(error, "train") or f"{type(error).__name__}: {' '.join(str(error).split())}"
