@@ -93,7 +93,7 @@ class DividedOptimizer:
 
     def tensors(self) -> dict[str, Tensor]:
         """Copies, in the first rank's host memory."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for weights, state in self._groups():
             for kind in MOMENTS:
                 if (row := self.ranks.join_on_first(state[kind])) is not None:
@@ -113,7 +113,7 @@ class DividedOptimizer:
                 self.ranks.divide_from_first(row, state[kind])
             if self.ranks.is_first:
                 # At stage 0, a weight that gets no gradient counts no steps.
-                state["step"].copy_(max(tensors[f"{name}.step"].item() for name in weights))
+                state["step"].fill_(max(tensors[f"{name}.step"].item() for name in weights))
             self.ranks.copy_from_first([state["step"]])
 
     def _groups(self) -> Iterator[tuple[dict[str, Tensor], dict[str, Tensor]]]:

@@ -65,7 +65,7 @@ class Job:
         return card
 
     def _model_tensors(self) -> dict[str, Tensor]:
-        average = dict(self.average.model.named_parameters())
+        average: dict[str, Tensor] = dict(self.average.model.named_parameters())
         return _named("live", self.learner.state_dict()) | _named("average", average)
 
 

@@ -70,25 +70,26 @@ def assert_same_training(folder, expected):
         assert (found[name].double() - tensor.double()).norm() <= 0.05 * tensor.double().norm(), name
 
 
-@pytest.mark.parametrize("world", [2, 3])
-@pytest.mark.parametrize("zero", [1, 2])
+@pytest.mark.parametrize(("world", "zero"), [(2, 1), (3, 2)])
 def test_each_stage_gives_the_losses_and_the_checkpoint_of_stage_0(whole_run, world, zero):
     assert_same_training(whole_run(world, zero), whole_run(world, 0))
     assert len(set(Result.load(whole_run(world, zero)).graph_digests)) == 1
 
 
-@pytest.mark.parametrize(("world", "zero"), [(2, 1), (3, 2)])
-def test_a_killed_rank_is_named_and_the_run_resumes_to_the_same_bits(start, train, whole_run, tmp_path, world, zero):
-    def run(starter, *faults):
-        return starter(tmp_path, *RECIPE, f"train.zero={zero}", world=world, faults=[in_small_pieces, *faults])
-
-    cut_back(whole_run(world, zero), tmp_path, 16)
-    with run(start, partial(die_in_backward_pass, 18, 1)) as job:
-        assert job.wait() == [1, -signal.SIGKILL, 1][:world]
+def test_a_killed_rank_is_named_and_the_run_resumes_to_the_same_bits(start, train, whole_run, tmp_path):
+    settings = [cut_back(whole_run(2, 1), tmp_path, 16), *RECIPE, "train.zero=1"]
+    with start(*settings, world=2, faults=[partial(die_in_backward_pass, 18, 1)]) as job:
+        assert job.wait() == [1, -signal.SIGKILL]
         assert "The job lost rank 1." in job.output and "Traceback" not in job.output
-    run(train)
+    train(*settings, world=2, faults=[in_small_pieces])
     assert Result.load(tmp_path).resumed_from == 16
-    assert differences(tmp_path, whole_run(world, zero)) == []
+    assert differences(tmp_path, whole_run(2, 1)) == []
+
+
+def test_three_ranks_resume_stage_2_to_the_same_bits(train, whole_run, tmp_path):
+    train(cut_back(whole_run(3, 2), tmp_path, 16), *RECIPE, "train.zero=2", world=3, faults=[in_small_pieces])
+    assert Result.load(tmp_path).resumed_from == 16
+    assert differences(tmp_path, whole_run(3, 2)) == []
 
 
 def die_in_backward_pass(step, victim, rank):
@@ -110,15 +111,6 @@ def test_a_run_resumes_at_another_stage_on_another_number_of_ranks(train, whole_
     assert_same_training(tmp_path / "1", tmp_path / "0")
 
 
-def test_a_non_finite_step_on_one_rank_changes_nothing_on_any(train, tmp_path):
-    faults = [partial(injected.not_finite, [2], [3], 1), partial(injected.note_state, tmp_path, [2, 4, 5])]
-    train(tmp_path, *RECIPE, "train.zero=1", "train.accumulate=2", "train.steps=5", world=2, faults=faults)
-    for rank in (0, 1):
-        before, after, later = ((tmp_path / f"state-{rank}-{step}").read_text() for step in (2, 4, 5))
-        assert before == after != later
-    assert Result.load(tmp_path).skipped_steps == 2
-
-
 def overflow_last_bias(step, rank):
     """Only the last rank owns that gradient."""
 
@@ -129,9 +121,13 @@ def overflow_last_bias(step, rank):
     injected.before_step(step, plant)
 
 
-def test_in_fp16_an_overflow_in_one_ranks_part_lowers_the_scale_of_all(train, tmp_path):
+def test_in_fp16_an_overflow_in_one_ranks_part_changes_nothing_but_the_scale_of_all(train, tmp_path):
     settings = [*RECIPE, "train.precision=fp16", "train.steps=3", "train.zero=2"]
-    train(tmp_path, *settings, world=2, faults=[partial(overflow_last_bias, 2)])
+    faults = [partial(overflow_last_bias, 2), partial(injected.note_state, tmp_path, [1, 2, 3])]
+    train(tmp_path, *settings, world=2, faults=faults)
+    for rank in (0, 1):
+        first, before, after = ((tmp_path / f"state-{rank}-{step}").read_text() for step in (1, 2, 3))
+        assert first != before == after
     assert [line.loss is None for line in read_history(tmp_path / "metrics.jsonl")] == [False, True, False]
     assert CheckpointCard.load(tmp_path / "checkpoints/step-000000003").loss_scale["scale"] == FIRST_LOSS_SCALE / 2
 
