@@ -19,7 +19,6 @@ import torch.distributed as dist
 from benchmarks.speed.workloads import WORKLOADS, scratch_folder
 from ltc_scale.config.schema import TrainSettings
 from ltc_scale.data.manifest import Manifest, Split, StoredFile
-from ltc_scale.data.sharding.splits import TAR_IMAGES
 from ltc_scale.data.task import open_task
 from ltc_scale.distributed.ranks import join_ranks
 from ltc_scale.host import lasting_objects
@@ -36,17 +35,20 @@ DOMAINNET = {
 }
 
 
-def inflate(folder: Path, manifest: Manifest) -> None:
+def inflate(folder: Path, manifest: Manifest, share: float = 1) -> None:
     for domain, counts in DOMAINNET.items():
         small = manifest.splits[domain]["train"]
         (tar,), rows = small.shards, np.load(folder / small.index.path)
-        for split, count in counts.items():
+        for split, whole in counts.items():
+            count = round(share * whole)
             index, path = np.resize(rows, count), folder / f"{domain}-{split}-inflated.npy"
-            index["shard"] = np.arange(count) // TAR_IMAGES
+            index["shard"] = np.arange(count) // len(rows)
+            index["label"] = np.random.default_rng(count).integers(len(manifest.classes), size=count)
+            index["crc32"] += split == "test"  # They are not read, and must not pass for copies of training images.
             np.save(path, index)
             content = path.read_bytes()
             stored = StoredFile(path=path.name, bytes=len(content), sha256=hashlib.sha256(content).hexdigest())
-            tars = [tar] * math.ceil(count / TAR_IMAGES)
+            tars = [tar] * math.ceil(count / len(rows))
             manifest.splits[domain][split] = Split(images=count, labelled=count, index=stored, shards=tars)
     manifest.save(folder)
 

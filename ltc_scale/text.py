@@ -51,6 +51,11 @@ def starts_formula(text: str) -> bool:
     return text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
 
 
+def path_cell(path: str) -> str:
+    """Unlike an apostrophe, this leaves a path that still leads to the file."""
+    return f"./{path}" if starts_formula(path) else path
+
+
 def csv_line(cells: Iterable[Cell]) -> bytes:
     """UTF-8, with a file name's undecodable bytes as escapes."""
     line = io.StringIO()

@@ -1,5 +1,6 @@
 """Fixtures for tests that run the real trainer: tiny shards, and ways to start it."""
 
+import csv
 import io
 import os
 import socket
@@ -11,7 +12,12 @@ import numpy as np
 import pytest
 from hypothesis import settings
 from PIL import Image
+from safetensors.torch import save_file
 
+from harness.forked_job import ForkedJob
+from ltc_scale import cli
+from ltc_scale.data.manifest import Manifest
+from ltc_scale.data.reader import open_split
 from ltc_scale.data.sharding.build import build_shards
 from ltc_scale.data.sharding.catalogue import Catalogue
 from ltc_scale.data.sharding.files import MemoryFile
@@ -130,3 +136,70 @@ def finished_run(run_ranks, tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "finished"
     run_ranks(1, "launch/train.py", *tiny, f"run.dir={folder}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def frozen_settings(finished_run, tmp_path_factory):
+    """Settings for a quick run on frozen features, less data and `run.dir`. The backbone has learnt the stripes."""
+    from ltc_scale.config.automatic import resolve
+    from ltc_scale.config.loading import load_config
+    from ltc_scale.training.earlier_model import first_backbone, with_settings_of_start
+
+    config = resolve(with_settings_of_start(load_config(None, [f"model.start_from={finished_run}"])), gpu=False)
+    weights = first_backbone(config, True).network.state_dict()
+    save_file(weights, file := tmp_path_factory.mktemp("weights") / "stripes.safetensors")
+    return [
+        *("model.backbone=digits_small", f"model.pretrained={file}", "train.finetune=false", "train.steps=30"),
+        *("train.evaluations=1", "monitoring.port=null"),
+    ]
+
+
+@pytest.fixture(scope="session")
+def run_command():
+    """Run `ltc-scale WORDS` on forked ranks, check its status, and return what it printed."""
+
+    def run(*words, world=1, status=0, prepare=None):
+        with ForkedJob(world, words, prepare) as job:
+            assert job.wait() == [status] * world and "Traceback" not in job.output, job.output
+            return job.output
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def frozen_run(run_command, frozen_settings, shards, tmp_path_factory):
+    """The folder of a run on frozen features, whose cache lies beside it. Shared by all tests."""
+    folder = tmp_path_factory.mktemp("frozen")
+    paths = [f"data.shards={shards}", f"run.dir={folder / 'run'}", f"data.features={folder / 'cache'}"]
+    run_command("train", *frozen_settings, "data.target=red", *paths)
+    return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def photos(shards, tmp_path_factory):
+    """The target's test images as CLASS/NUMBER.png."""
+    folder, manifest = tmp_path_factory.mktemp("photos"), Manifest.load(shards)
+    images = open_split(shards, manifest, "red", "test")
+    for number, content in enumerate(images.read(np.arange(len(images)))):
+        path = folder / manifest.classes[images.labels[number]] / f"{number:02}.png"
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content)
+    return folder
+
+
+@pytest.fixture
+def command(capsys):
+    """Run `ltc-scale WORDS`, check its status, and return what it printed."""
+
+    def run(*words, status=0):
+        found = cli.main(list(map(str, words)))
+        printed = capsys.readouterr()
+        assert found == status, printed.err
+        return printed
+
+    return run
+
+
+@pytest.fixture
+def predict(command):
+    return lambda *words: list(csv.DictReader(io.StringIO(command("predict", *words, "--workers=1").out)))

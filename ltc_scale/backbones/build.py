@@ -92,6 +92,17 @@ def _build(name: str, image_size: int, pretrained: bool | Path) -> tuple[nn.Modu
     return model, tuple(settings["mean"]), tuple(settings["std"])
 
 
+def refuse_partial_patches(backbone: Backbone, side: int) -> None:
+    """A transformer would drop the image's edge without a word."""
+    embedding = getattr(backbone.network, "patch_embed", None)
+    if isinstance(embedding, timm.layers.PatchEmbed) and side % (patch := embedding.patch_size[0]):
+        sizes = f"{side - side % patch} or {side - side % patch + patch}"
+        raise UserError(
+            f"This backbone reads patches of {patch} px, and would drop the edge of {side} px. Set data.image_size to "
+            f"{sizes}."
+        )
+
+
 def check_timm_name(name: str) -> None:
     if name not in TIMM_NAMES and not (timm.is_model(name) if "." not in name else name in timm.list_pretrained()):
         known = [*DIGIT_NETWORKS, "alexnet", *TIMM_NAMES]

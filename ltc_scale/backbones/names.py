@@ -15,7 +15,7 @@ TIMM_NAMES = {
 
 def is_transformer(name: str) -> bool:
     """Whether it has attention. Only a name that is not one of ours costs an import of timm."""
-    if name in (*DIGIT_NETWORKS, "alexnet", *TIMM_NAMES):
+    if name.partition(".")[0] in (*DIGIT_NETWORKS, "alexnet", *TIMM_NAMES):
         return name in ("dinov2_small", "dinov2_base")
     from ltc_scale.backbones.build import has_attention
 

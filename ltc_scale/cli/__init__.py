@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ltc_scale.cli import config, demo, models, shard, sweep, training
+from ltc_scale.cli import config, demo, labels, models, shard, sweep, training
 from ltc_scale.config.other_tools import our_setting
 from ltc_scale.errors import ReportedError, UserError, note
 from ltc_scale.host import explain_lack_of_memory
@@ -15,6 +15,7 @@ COMMANDS = {
     "shard": shard,
     **dict.fromkeys(["train", "check", "weights"], training),
     **dict.fromkeys(["predict", "evaluate", "export", "report"], models),
+    "suggest": labels,
     "sweep": sweep,
     "config": config,
 }

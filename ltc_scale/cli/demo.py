@@ -34,7 +34,8 @@ def demo(arguments: argparse.Namespace) -> None:
         _train_on_two_ranks([*arguments.overrides, *settings])
     print(f"\nAccuracy on {target}, whose labels neither run saw (synthetic data, 345 classes):")
     for method, title in METHODS.items():
-        print(f"  {title:20}{Result.load(arguments.out / method).target_accuracy:5.1f}%")
+        result = Result.load(arguments.out / method)
+        print(f"  {title:20}{result.target_accuracy:5.1f}% of {result.target_images:,} images")
     print(f"To see more: ltc-scale report {arguments.out / 'ltc'} {arguments.out / 'source_only'}")
 
 

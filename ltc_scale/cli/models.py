@@ -31,6 +31,9 @@ def predict_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--top", "--top-k", metavar="K", type=int, default=1, help="add the columns label_2, confidence_2, ... up to K"
     )
+    parser.add_argument(
+        "--min-confidence", metavar="P", type=float, default=0, help="leave the label empty below this, from 0 to 1"
+    )
     add_max_unreadable(parser)
     parser.add_argument("--workers", metavar="N", type=int, help="processes that decode images (default: one a core)")
     add_domain(parser)
@@ -44,6 +47,8 @@ def predict(arguments: argparse.Namespace) -> None:
 
     if arguments.top < 1:
         raise UserError(f"--top is {arguments.top}. Give a number from 1.")
+    if not 0 <= arguments.min_confidence <= 1:
+        raise UserError(f"--min-confidence is {arguments.min_confidence:g}. Give a number from 0 to 1, such as 0.8.")
     check_options(arguments.max_unreadable, arguments.workers)
     folder, files = find_model(arguments.model), list_images(arguments.paths)
     admit_methods(arguments)
@@ -53,14 +58,20 @@ def predict(arguments: argparse.Namespace) -> None:
         from ltc_scale.inference.prediction import write_predictions
 
         model = load_model(folder, device=arguments.device, domain=arguments.domain)
-        rows = write_predictions(model, files, out, arguments.top, arguments.max_unreadable, arguments.workers)
+        rows = write_predictions(
+            model, files, out, arguments.top, arguments.max_unreadable, arguments.workers, arguments.min_confidence
+        )
     if arguments.out:
         note(f"Labelled {rows:,} image{'s' * (rows > 1)} in {arguments.out}.")
 
 
 def evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("shards", metavar="SHARDS", type=Path, help="a folder that `ltc-scale shard` wrote")
+    parser.add_argument(
+        "shards", metavar="SHARDS", nargs="?", type=Path, help="what `ltc-scale shard` wrote (default: the run's)"
+    )
+    parser.add_argument("--labels", metavar="FILE.csv", type=Path, help="score only these images, by these labels")
+    parser.add_argument("--against", metavar="MODEL", type=Path, help="with --labels, a model to compare with")
     add_domain(parser)
     parser.add_argument("--split", choices=["train", "test"], help="default: test, if the domain has one")
     parser.add_argument("--out", metavar="FILE.csv", type=Path, help="write the whole confusion matrix here too")
@@ -72,10 +83,15 @@ def evaluate_arguments(parser: argparse.ArgumentParser) -> None:
 def evaluate(arguments: argparse.Namespace) -> None:
     """Score a model on a domain: accuracy, accuracy by class, and the confusion matrix."""
     from ltc_scale.data.task import open_manifest
-    from ltc_scale.runs.folder import find_model
+    from ltc_scale.runs.folder import find_model, find_shards
 
-    folder, manifest = find_model(arguments.model), open_manifest(arguments.shards)
+    folder = find_model(arguments.model)
     admit_methods(arguments)
+    arguments.shards = arguments.shards or find_shards(arguments.model, "SHARDS")
+    manifest = open_manifest(arguments.shards)
+    if arguments.labels or arguments.against:
+        _evaluate_on_labels(arguments)
+        return
     with output_file(arguments.out, CONFUSION_MATRIX, arguments.overwrite) if arguments.out else nullcontext() as out:
         from ltc_scale.inference.evaluation import evaluate
 
@@ -91,6 +107,19 @@ def evaluate(arguments: argparse.Namespace) -> None:
             f"{confusion.as_text()}\n\nAccuracy on {domain}: {confusion.accuracy():.2f}% of "
             f"{confusion.images.total():,} {split} images. Mean over classes: {confusion.mean_class_accuracy():.2f}%."
         )
+
+
+def _evaluate_on_labels(arguments: argparse.Namespace) -> None:
+    if not arguments.labels:
+        raise UserError("--against compares two models on checked images. Give those as --labels FILE.csv.")
+    if arguments.out or arguments.split:
+        raise UserError("--out and --split are for a whole domain, and --labels names its own images. Leave them out.")
+    from ltc_scale.inference.comparison import compare_on_labels
+
+    found = compare_on_labels(
+        arguments.model, arguments.against, arguments.shards, arguments.labels, arguments.domain, arguments.device
+    )
+    print(json.dumps(found.as_json(), indent=2) if arguments.json else found.as_text())
 
 
 def export_arguments(parser: argparse.ArgumentParser) -> None:

@@ -34,6 +34,7 @@ def resolve(config: Config, gpu: bool, *, small_images: bool = False) -> Resolve
     choose(data, "image_size", DIGIT_SIDE if digits else 112 if reduced else 224)
     choose(data, "mirror", not digits)
     choose(data, "source_images", None if gpu or finetune else 64)
+    choose(train, "teaching", 0.0)
     choose(train, "batch_per_domain", 16 if finetune else 128)
     choose(train, "max_steps", None if train.epochs != "auto" else 50_000 if gpu and finetune else 2000)
     choose(train, "epochs", 5.0 if finetune and not gpu else 20.0)
@@ -53,5 +54,9 @@ def refuse_contradictions(config: Config) -> None:
     if backbone in DIGIT_NETWORKS and side not in ("auto", DIGIT_SIDE):
         raise UserError(f"'{backbone}' takes images of {DIGIT_SIDE} px, not {side}. Set data.image_size={DIGIT_SIDE}.")
     is_random = config.model.pretrained is False or (config.model.pretrained == "auto" and backbone in DIGIT_NETWORKS)
+    if config.model.start_from:
+        return
     if is_random and config.train.finetune is not True:
         raise UserError("A frozen backbone needs pretrained weights. Give some, or set train.finetune=true.")
+    if is_random and config.train.teaching not in ("auto", 0):
+        raise UserError("Only a pretrained backbone has a frozen stage to teach it. Leave train.teaching out.")

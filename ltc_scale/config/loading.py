@@ -9,6 +9,7 @@ from typing import Any, get_args, get_origin
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
+from ltc_scale.backbones.names import DIGIT_NETWORKS, is_transformer
 from ltc_scale.config.other_tools import our_setting
 from ltc_scale.config.schema import MAY_CHANGE, Config
 from ltc_scale.errors import UserError, suggest
@@ -41,6 +42,12 @@ def load_config(source: str | Path | None, overrides: Iterable[str] = ()) -> Con
     typed = {key: _parse_override(key, text, keys[_known(key, keys)]) for key, text in texts}
     if own and is_preset:  # Its keys for the default method may mean something else to this one.
         values = {key: value for key, value in values.items() if key not in DEFAULT_METHODS_KEYS}
+    if (
+        is_preset
+        and "model.backbone" in values
+        and _is_another_kind(typed.get("model.backbone"), values["model.backbone"])
+    ):
+        values.pop("train.learning_rate", None)
     values |= typed
     if not values.keys().isdisjoint(ABOUT_FINE_TUNING):
         values.setdefault("train.finetune", True)
@@ -62,7 +69,9 @@ def load_config(source: str | Path | None, overrides: Iterable[str] = ()) -> Con
     for settings, name in [
         (config.data, "shards"),
         (config.data, "features"),
+        (config.data, "target_labels"),
         (config.run, "dir"),
+        (config.model, "start_from"),
         (config.model, "pretrained"),
     ]:
         if isinstance(path := getattr(settings, name), Path):
@@ -71,6 +80,14 @@ def load_config(source: str | Path | None, overrides: Iterable[str] = ()) -> Con
     if config.run.dir is None and config.data.shards and config.data.target:
         config.run.dir = _default_run_dir(config, _config_name(source) if source else config.data.shards.resolve().name)
     return config
+
+
+def _is_another_kind(backbone: str | None, presets: str) -> bool:
+    """A preset's rate belongs to its backbone: a ResNet's ruins a pretrained transformer."""
+    if backbone in (None, "auto", presets):
+        return False
+    kinds = {(name in DIGIT_NETWORKS, is_transformer(name)) for name in (str(backbone), presets)}
+    return len(kinds) > 1
 
 
 def find_config(source: str | Path) -> Path:
@@ -189,4 +206,5 @@ def _config_name(source: str | Path) -> str:
 
 def _default_run_dir(config: Config, group: str) -> Path:
     target, method = safe_name(str(config.data.target)), safe_name(config.method.variant)
+    method += "-labelled" * bool(config.data.target_labels) + "-continued" * bool(config.model.start_from)
     return Path("runs", group, f"{target}-{method}-seed{config.run.seed}")

@@ -28,11 +28,14 @@ class DataSettings(Section, Generic[Auto]):
     """The domain to adapt to. Its labels, if it has any, serve scoring only."""
     sources: list[str] | None = None
     """The domains to learn from, as `a,b`. By default, every other domain that has labels."""
+    target_labels: MayChange[Path | None] = None
+    """A CSV of `path,label` for some of the target's images. They are trained on, and never scored."""
     image_size: Auto | Annotated[int, Field(ge=16, le=1024)] = AUTO
-    """The side of the network's input. `auto` is 32 for the digit networks, 112 for fine-tuning on a CPU or for a
-    frozen backbone on images of up to 64 px, and otherwise 224."""
+    """The side of the network's input. `auto` is 32 for the digit networks, 112 for fine-tuning on a CPU, and
+    otherwise 224. For images of up to 64 px, a frozen stage takes 112, and a CPU's fine-tuning after it 64."""
     mirror: Auto | bool = AUTO
-    """Whether augmentation flips images. `auto` does, except with the digit networks. Turn it off for text."""
+    """Whether augmentation flips images. `auto` does, unless the network is one for digits or mirrored source
+    images lose their class, as text does."""
     # From this floor up, a crop is over half of each side, and so holds a pixel of even the thinnest image.
     smallest_crop: Annotated[float, Field(ge=0.35, le=1)] = 0.6
     """The least share of an image's area that a training view shows."""
@@ -56,6 +59,8 @@ class ModelSettings(Section, Generic[Auto]):
     `resnet50` and `resnet18`."""
     pretrained: Annotated[Auto | bool | Path, Field(union_mode="left_to_right")] = AUTO
     """`true`, `false` or a weights file. `auto` is `true`, except for the digit networks."""
+    start_from: Path | None = None
+    """An earlier run or model to begin from. It decides the backbone, and classes are matched by name."""
     batch_norm: Literal["per_domain", "pooled", "frozen"] = "per_domain"
     """Whose statistics BatchNorm uses. `source_only` has no target images, and so pools those of the sources."""
 
@@ -65,8 +70,11 @@ class TrainSettings(Section, Generic[Auto]):
     """`false` keeps the backbone frozen and adapts on its features. `auto` does that first, and then fine-tunes on a
     GPU, or on a CPU if the features do not fit the data. Giving a backbone, its weights or BatchNorm, an image size, a
     length or a rate makes `true` the default."""
+    teaching: Auto | Annotated[float, Field(ge=0, le=1)] = AUTO
+    """The share of fine-tuning in which the frozen stage's surest answers serve as target labels. Above 0, that stage
+    comes first. `auto` is 0.5 when `finetune=auto` goes on with the same backbone, and otherwise 0."""
     batch_per_domain: Auto | Annotated[int, Field(ge=2, le=8192)] = AUTO
-    """Images of each domain, on each rank, in a step. `auto` is 16, or 128 on a frozen backbone."""
+    """Images of each domain, on each rank, in a batch. `auto` is 16, or 128 on a frozen backbone."""
     accumulate: Annotated[int, Field(ge=1, le=1024)] = 1
     """Batches for one step of the optimiser. Length and rate count them as one batch; BatchNorm does not."""
     epochs: Auto | PositiveFloat = AUTO
@@ -107,7 +115,8 @@ class TrainSettings(Section, Generic[Auto]):
     compile: MayChange[ByMachine | bool] = "auto"
     """Compile the backbone and the method. `auto` does on a GPU, if that passes a rehearsal."""
     capture: MayChange[ByMachine | bool] = "auto"
-    """On a GPU, replay the step as CUDA graphs. `auto` does, if that passes a rehearsal."""
+    """On a GPU, replay the step as CUDA graphs. `auto` does, if that passes a rehearsal. Not with `zero`,
+    `accumulate` or `recompute`."""
     rehearsal_timeout: MayChange[PositiveFloat] = 900
     """Seconds after which a rehearsal counts as failed."""
     checkpoint_every: MayChange[PositiveInt | None] = None
@@ -127,7 +136,7 @@ class TrainSettings(Section, Generic[Auto]):
     max_skipped: MayChange[PositiveInt] = 20
     """So many non-finite steps in a row stop the run."""
     stop_on_collapse: MayChange[bool] = True
-    """Stop when target predictions stay on very few classes. Turn it off if the target truly has very few."""
+    """Stop when target predictions use far fewer classes than the target seems to have."""
     timeout: MayChange[Annotated[float, Field(ge=2)]] = 300
     """Seconds without progress after which a rank counts as hung, and the job ends."""
     startup_timeout: MayChange[Annotated[float, Field(ge=2)]] = 3600

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ltc_scale.data.reader import ImageSet
-from ltc_scale.data.source import Sampler
+from ltc_scale.data.sampler import domain_samplers
 from ltc_scale.method.batch import Batch, Features, Layout
 from ltc_scale.storage import write_whole
 
@@ -28,6 +28,8 @@ class FeatureCache:
         """`settings` is all else that the features depend on."""
         digest = hashlib.sha256(repr((VERSION, settings)).encode())
         for name, tensor in network.state_dict().items():
+            if not tensor.is_floating_point():  # BatchNorm's count of batches, which a saved model does not keep.
+                continue
             digest.update(name.encode() + tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes())
         self.folder = root / digest.hexdigest()[:24]
 
@@ -69,8 +71,7 @@ class FeatureSource:
         """`stored` begins with each domain's training images, and goes on with any others that will be scored."""
         self.stored, self.layout = stored, layout
         self.domains = [features for _, features in stored[: layout.domains]]
-        shown = stored[: layout.images.stop // layout.size]
-        self.samplers = [Sampler(images.index["shard"], seed, number) for number, (images, _) in enumerate(shown)]
+        self.samplers = domain_samplers([images for images, _ in stored], layout, seed)
 
     def training(self, positions: range) -> Iterator[Batch]:
         shown = self.layout.image_of_row()

@@ -1,8 +1,9 @@
 """Random access to a split's encoded images, each checked as it is read."""
 
 import os
+import tarfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -64,10 +65,26 @@ class ImageSet:
             found[suspects] |= np.array([digest in digests for digest in self.select(suspects).digests()], bool)
         return found
 
-    def without_labels(self) -> "ImageSet":
+    def with_only_labels(self, labels: Mapping[int, int]) -> "ImageSet":
+        """By row."""
         index = self.index.copy()
         index["label"] = UNLABELLED
+        index["label"][list(labels)] = list(labels.values())
         return replace(self, index=index)
+
+    def paths(self) -> list[str]:
+        """As `shard` recorded them, each in the tar's member that follows its image."""
+        paths = []
+        for shard, offset, size, *_ in self.index.tolist():
+            start = offset + size + -size % tarfile.BLOCKSIZE
+            with self.tars[shard].open("rb", buffering=0) as file:
+                block = os.pread(file.fileno(), tarfile.BLOCKSIZE, start)
+                try:
+                    length = tarfile.TarInfo.frombuf(block, "ascii", "replace").size
+                    paths.append(os.pread(file.fileno(), length, start + len(block)).decode())
+                except (tarfile.HeaderError, UnicodeDecodeError):
+                    raise damaged(self.tars[shard], f"is cut off or changed at byte {start:,}") from None
+        return paths
 
     def read(self, rows: slice | np.ndarray) -> list[bytes]:
         images, files = [], {}
@@ -89,6 +106,19 @@ class ImageSet:
 def open_split(folder: Path, manifest: Manifest, domain: str, split: str) -> ImageSet:
     stored = manifest.splits[domain][split]
     return ImageSet([folder / tar.path for tar in stored.shards], read_index(folder, stored))
+
+
+def open_splits(folder: Path, manifest: Manifest, domain: str) -> list[ImageSet]:
+    """The train split first."""
+    return [open_split(folder, manifest, domain, name) for name in ("train", "test") if name in manifest.splits[domain]]
+
+
+def joined(first: ImageSet, *others: ImageSet) -> ImageSet:
+    for other in others:
+        index = other.index.copy()
+        index["shard"] += len(first.tars)
+        first = ImageSet([*first.tars, *other.tars], np.concatenate([first.index, index]))
+    return first
 
 
 def scoring_split(manifest: Manifest, domain: str) -> str:

@@ -60,12 +60,23 @@ def assign_roles(task: Task, holdout: float, *, reveal_target: bool = False) -> 
         roles.notes.append(
             f"{shared:,} of the {len(scored):,} test images of {task.target} are in its train split too."
         )
+    if task.target_labels:
+        roles.notes.append(
+            f"{len(task.target_labels):,} images of {task.target} train with labels, and are not scored."
+        )
     if (unknown := scored.labels >= len(task.classes)).any():
         names = some([order[label] for label in np.unique(scored.labels[unknown])])
         roles.notes.append(
             f"{unknown.sum():,} images of {task.target} are of classes that no source has, and count as wrong: {names}."
         )
-    train = train.select(np.isin(train.labels, range(len(task.classes)))) if reveal_target else train.without_labels()
+    if reveal_target:
+        train = train.select(np.isin(train.labels, range(len(task.classes))))
+    else:
+        train = train.with_only_labels(task.target_labels)
+        if (given := scored.is_among([train.labelled()])).all():
+            scored = scored.with_only_labels({})
+        else:
+            scored = scored.select(~given)
     if not len(train):
         raise UserError(
             f"'{task.target}' has no images that this method can train on. Choose another method or domain."

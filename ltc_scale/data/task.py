@@ -3,7 +3,7 @@
 import hashlib
 import io
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +28,9 @@ class Task:
     """Those that a source has, in the manifest's order. A class of the target alone could not be learnt."""
     unchecked: bool = False
     """Whether copies of the target's images are trained on, as they were in a run that the first release began."""
+
+    target_labels: dict[int, int] = field(default_factory=dict)
+    """Those that the user handed over for training: from a row of the target's train split to one of `classes`."""
 
     def as_first_released(self) -> "Task":
         return replace(self, classes=self.manifest.classes, unchecked=True)

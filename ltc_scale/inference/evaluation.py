@@ -1,6 +1,6 @@
 """Scoring a model on a domain of a shard folder, which need not be the one that it was trained on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from ltc_scale.data.manifest import Manifest
 from ltc_scale.data.pipeline import MAX_THREADS, Loader
-from ltc_scale.data.reader import ImageSet, open_split, scoring_split
+from ltc_scale.data.reader import ImageSet, open_split, open_splits, scoring_split
 from ltc_scale.data.task import check_sizes
 from ltc_scale.errors import UserError, note, suggest
 from ltc_scale.inference.model import Model, load_model
@@ -32,12 +32,10 @@ def evaluate(
 ) -> Evaluation:
     known = ModelCard.load(folder).domains
     domain = domain or known[-1]
-    if domain not in manifest.domains:
-        raise UserError(f"--domain: {shards} has no domain '{domain}'. {suggest(domain, manifest.domains)}")
+    checked_splits(shards, manifest, domain)
     split = split or scoring_split(manifest, domain)
     if split not in manifest.splits[domain]:
         raise UserError(f"'{domain}' has no {split} split. Leave --split out.")
-    check_sizes(shards, manifest, domain)
     images = open_split(shards, manifest, domain, split).labelled()
     if not len(images):
         raise UserError(f"'{domain}' has no labels to score on. Give another --domain, or use `ltc-scale predict`.")
@@ -46,7 +44,30 @@ def evaluate(
     elif domain != known[-1] and split == "train":
         note(f"The model learnt from the labels of '{domain}': training's figure is of held-out images alone.")
     model = load_model(folder, device=device, domain=domain if domain in known else None)
-    return Evaluation(domain, split, confusion_on(model, images, manifest.classes))
+    return Evaluation(domain, split, confusion_on(model, images.select(untrained([model], images)), manifest.classes))
+
+
+def checked_splits(shards: Path, manifest: Manifest, domain: str) -> list[ImageSet]:
+    if domain not in manifest.domains:
+        raise UserError(f"{shards} has no domain '{domain}'. {suggest(domain, manifest.domains)}")
+    check_sizes(shards, manifest, domain)
+    return open_splits(shards, manifest, domain)
+
+
+def was_labelled(model: Model, images: ImageSet) -> np.ndarray:
+    """For each image, whether the user's label for it was trained on."""
+    known = set(map(bytes.fromhex, model.card.labelled))
+    return np.array([digest in known for digest in images.digests()], bool) if known else np.zeros(len(images), bool)
+
+
+def untrained(models: Iterable[Model], images: ImageSet) -> np.ndarray:
+    """Which images may be scored."""
+    trained = np.any([was_labelled(model, images) for model in models], axis=0)
+    if trained.all():
+        raise UserError("All of these images were trained on with their labels. Label others: `suggest --random`.")
+    if trained.any():
+        note(f"{trained.sum():,} images were trained on with their labels, and are not scored.")
+    return ~trained
 
 
 def confusion_on(model: Model, images: ImageSet, stored_classes: list[str]) -> Confusion:
@@ -66,6 +87,11 @@ def stored_features(model: Model, images: ImageSet) -> Iterator[Tensor]:
     computed = chain.from_iterable(map(model.classifier.features, new))
     for start in range(0, len(known), model.batch_size):
         yield torch.stack([next(computed) if row is None else row for row in known[start : start + model.batch_size]])
+
+
+def all_features(model: Model, images: ImageSet) -> Tensor:
+    with tqdm(total=len(images), unit=" images", leave=False, disable=None) as bar:
+        return torch.cat([(bar.update(len(batch)), batch)[1] for batch in stored_features(model, images)])
 
 
 def _matched(known: list[str], stored: list[str], labels: np.ndarray) -> tuple[list[str], list[int]]:

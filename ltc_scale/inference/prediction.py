@@ -4,7 +4,7 @@ import sys
 from collections.abc import Generator
 from contextlib import closing, suppress
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,14 +21,20 @@ from ltc_scale.images.finding import describe_share, limit_share
 from ltc_scale.images.workers import Workers
 from ltc_scale.inference.model import Model
 from ltc_scale.runs.model import ModelCard
-from ltc_scale.text import csv_line, printable, starts_formula
+from ltc_scale.text import csv_line, path_cell, printable
 
 _REMEMBERED: set[bytes] = set()
 """The workers inherit it as they fork, which spares sending it with each task."""
 
 
 def write_predictions(
-    model: Model, files: list[str], out: BinaryIO, top: int, max_unreadable: float, workers: int | None
+    model: Model,
+    files: list[str],
+    out: BinaryIO,
+    top: int,
+    max_unreadable: float,
+    workers: int | None,
+    min_confidence: float = 0,
 ) -> int:
     """Returns the number of rows. Unreadable files are named on standard error as they are met."""
     top, rows = min(top, len(model.classes)), 0
@@ -38,9 +44,10 @@ def write_predictions(
         while batch := list(islice(readable, model.batch_size)):
             probabilities = model.classifier.classify(_features(model, [read for _, read in batch]))
             for (path, _), ranking in zip(batch, model.ranked(probabilities, top), strict=True):
-                cells = chain.from_iterable((label, f"{confidence:.4f}") for label, confidence in ranking)
-                # Unlike an apostrophe, this leaves a path that still leads to the file.
-                out.write(csv_line([f"./{path}" if starts_formula(path) else path, *cells]))
+                cells = [cell for label, confidence in ranking for cell in (label, f"{confidence:.4f}")]
+                if float(cells[1]) < min_confidence:
+                    cells[0] = ""
+                out.write(csv_line([path_cell(path), *cells]))
             out.flush()
             rows += len(batch)
     if not rows:

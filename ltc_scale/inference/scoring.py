@@ -13,6 +13,7 @@ from ltc_scale.method.interface import Predictor
 from ltc_scale.method.scores import entropy, information_score
 from ltc_scale.text import Cell
 
+BATCH = 512
 MAX_PRINTED_CLASSES = 20
 PRINTED_PAIRS = 20
 MEASURES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -59,6 +60,14 @@ def tally(predictor: Predictor, features: Iterable[Tensor], labels: Sequence[int
     return Tally(
         Counter(pair for pair in pairs if pair[0] >= 0), {name: sum_.cpu() for name, sum_ in total.sums.items()}
     )
+
+
+def probabilities(predictor: Predictor, features: Tensor) -> Tensor:
+    return torch.cat([predictor(part)[0].softmax(1) for part in features.split(BATCH)])
+
+
+def answers(predictor: Predictor, features: Tensor) -> list[int]:
+    return probabilities(predictor, features).argmax(1).tolist()
 
 
 class Confusion:

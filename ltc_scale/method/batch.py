@@ -19,6 +19,9 @@ class Layout:
     size: int
     target_views: tuple[View, ...] = ("mixed",)
     target_labels: bool = False
+    """Whether the target's true labels are all shown, as to an oracle."""
+    given_labels: bool = False
+    """Whether some of the target's rows may have a label: the user's, or the frozen stage's."""
 
     @property
     def rows(self) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ltc_scale.method.batch import Batch, Features, View
@@ -88,6 +89,18 @@ class Method(nn.Module):
     def predictor(self, domain: int = -1) -> Predictor:
         """For images of one domain, by default the target. It holds until the weights or buffers change."""
         return lambda features: (self.head(features), {})
+
+    def unadapted(self) -> Predictor | None:
+        """The sources' classifier from before adapting, if the head keeps it."""
+        return None
+
+    def points(self, features: Tensor) -> Tensor:
+        """Of unit length, from the features of many target images: like images lie near each other."""
+        return F.normalize(features - features.mean(0), dim=1)
+
+    def source_shares(self) -> Tensor | None:
+        """[K]: the class shares by which the sources should be drawn from now on, if not their own."""
+        return None
 
     def adjacency(self) -> Tensor:
         """[nodes, nodes], domain by domain."""

@@ -92,7 +92,7 @@ class Recorder:
         window, self.window = self.window, []
         values: dict = {}
         if scores:
-            values = {"accuracy": scores.accuracy, "target_score": scores.target_score}
+            values = {"accuracy": scores.accuracy, "scored_images": scores.images, "target_score": scores.target_score}
             values["target_observations"] = _finite(scores.observations) or None
         if taken := [report for report in window if not report.skipped]:
             losses = {name: fmean(report.losses[name] for report in taken) for name in taken[0].losses}

@@ -31,8 +31,8 @@ class TerminalSink:
         elif time.monotonic() - self.printed_at > SECONDS_BETWEEN_LINES:
             self.printed_at = time.monotonic()
             self._say("  ".join(parts))
-        if record.accuracy is not None:
-            scores = [f"{domain} {accuracy:.1f}%" for domain, accuracy in record.accuracy.items()]
+        if record.accuracy is not None and (counts := record.scored_images):
+            scores = [f"{domain} {accuracy:.1f}% of {counts[domain]:,}" for domain, accuracy in record.accuracy.items()]
             self._say("  ".join([parts[0], *scores, f"target score {record.target_score:.3f}"]))
 
     def close(self, ending: str) -> None:

@@ -11,6 +11,8 @@ from typing import Any
 import matplotlib.style
 from matplotlib.figure import Figure
 
+from ltc_scale.images.cleaning import open_image
+
 STYLE: dict[str, Any] = {
     "text.parse_math": False,
     "svg.fonttype": "none",
@@ -26,6 +28,7 @@ STYLE: dict[str, Any] = {
     "legend.fontsize": 8,
 }
 LABEL_LENGTH = 20
+THUMBNAIL = 96
 NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 # Okabe and Ito's, which readers with a colour-vision deficiency can tell apart.
 PALETTE = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#b8a900", "#8a919c"]
@@ -58,3 +61,10 @@ def colours_of(names: Iterable[str]) -> dict[str, str]:
 def domain_colours(domains: list[str]) -> dict[str, str]:
     """The target, which is last, has the same colour on every page."""
     return colours_of(domains[:-1]) | {domains[-1]: TARGET}
+
+
+def thumbnail(content: bytes) -> bytes:
+    image, buffer = open_image(content, THUMBNAIL), io.BytesIO()
+    image.thumbnail((THUMBNAIL, THUMBNAIL))
+    image.save(buffer, "JPEG", quality=85)
+    return buffer.getvalue()

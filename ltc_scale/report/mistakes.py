@@ -1,6 +1,5 @@
 """The classes that a model confuses most on the target, with examples."""
 
-import io
 from collections import Counter
 from typing import NamedTuple
 
@@ -9,12 +8,11 @@ from torch import Tensor
 
 from ltc_scale.data.manifest import UNLABELLED
 from ltc_scale.data.reader import ImageSet
-from ltc_scale.images.cleaning import open_image
 from ltc_scale.inference.scoring import Confusion
+from ltc_scale.report.drawing import thumbnail
 
 PAIRS = 10
 EXAMPLES = 6
-THUMBNAIL = 96
 CLOSE_CALL = 0.5
 """The model hesitates when its second choice is at least this likely, relative to its first."""
 
@@ -45,12 +43,5 @@ def mistakes(images: ImageSet, classes: list[str], chances: Tensor, choices: Ten
     pairs = []
     for one, other, count in confusion.mistakes()[:PAIRS]:
         rows = np.flatnonzero(counted & (first == one) & (second == other))[:EXAMPLES]
-        pairs.append(Pair(classes[one], classes[other], count, list(map(_thumbnail, images.read(rows)))))
+        pairs.append(Pair(classes[one], classes[other], count, list(map(thumbnail, images.read(rows)))))
     return Mistakes(labelled, total, pairs)
-
-
-def _thumbnail(content: bytes) -> bytes:
-    image, buffer = open_image(content, THUMBNAIL), io.BytesIO()
-    image.thumbnail((THUMBNAIL, THUMBNAIL))
-    image.save(buffer, "JPEG", quality=85)
-    return buffer.getvalue()

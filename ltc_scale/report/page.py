@@ -12,16 +12,19 @@ from ltc_scale.data.manifest import Manifest
 from ltc_scale.data.reader import ImageSet, open_split, scoring_split
 from ltc_scale.distributed.devices import device_for_inference
 from ltc_scale.errors import note
-from ltc_scale.inference.evaluation import stored_features
+from ltc_scale.inference.evaluation import all_features
 from ltc_scale.inference.model import Model, load_model
+from ltc_scale.inference.scoring import probabilities
 from ltc_scale.report import summary
 from ltc_scale.report.curves import curves
 from ltc_scale.report.drawing import colours_of, domain_colours
 from ltc_scale.report.graph import MAX_NODES, POINTS, HeatMap, Leaning, embedding, heat_map, leanings
+from ltc_scale.report.groups import Group, target_groups
 from ltc_scale.report.mistakes import Mistakes, mistakes
 from ltc_scale.report.summary import Run
 from ltc_scale.storage import DamagedError
 
+MOST_GROUPED = 10_000
 UNFINISHED = "The run has not finished, so it has no model yet."
 
 
@@ -57,6 +60,7 @@ class Findings:
     leanings: list[Leaning] = field(default_factory=list)
     embedding: bytes | None = None
     mistakes: Mistakes | None = None
+    groups: list[Group] = field(default_factory=list)
     why_no_graph: str = ""
     why_no_images: str = ""
 
@@ -104,13 +108,12 @@ def _add_images(findings: Findings, run: Run, model: Model, images: dict[str, Im
     points, features = min(limit, max(1, POINTS // len(images))), {}
     for source in sources:
         source_model = load_model(run.folder, device=model.device, domain=source)
-        features[source] = torch.cat(list(stored_features(source_model, images[source].select(slice(points)))))
+        features[source] = all_features(source_model, images[source].select(slice(points)))
     sample = (images[target].labelled() or images[target]).select(slice(limit))
-    kept, rankings = [], []
-    for number, batch in enumerate(stored_features(model, sample)):
-        rankings.append(model.classifier.classify(batch).topk(2))
-        if number * model.batch_size < points:
-            kept.append(batch)
-    features[target] = torch.cat(kept)[:points]
-    findings.mistakes = mistakes(sample, model.classes, *map(torch.cat, zip(*rankings, strict=True)))
+    found = all_features(model, sample)
+    features[target] = found[:points]
+    chances, choices = probabilities(model.classifier.predictor, found).topk(2)
+    findings.mistakes = mistakes(sample, model.classes, chances, choices)
+    grouped = model.classifier.method.points(found[:MOST_GROUPED])
+    findings.groups = target_groups(sample, model.classes, grouped, choices[:, 0])
     findings.embedding = embedding({name: part.cpu().numpy() for name, part in features.items()}, findings.colours)

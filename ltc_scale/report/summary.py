@@ -17,12 +17,21 @@ from ltc_scale.text import printable
 
 Table = dict[str, list[str]]
 
+
+def _mean_source_accuracy(result: Result) -> str | None:
+    images = f" of {sum(result.source_images.values()):,} images" if result.source_images else ""
+    return f"{fmean(result.source_accuracy.values()):.2f}%{images}" if result.source_accuracy else None
+
+
 MEASURES: dict[str, tuple[Callable[[Result], object], str]] = {
-    "Target accuracy": (lambda result: result.target_accuracy, "{:.2f}%"),
+    "Target accuracy": (
+        lambda result: None if result.target_accuracy is None else result,
+        "{0.target_accuracy:.2f}% of {0.target_images:,} images",
+    ),
     "Label-free target score": (lambda result: result.target_score, "{:.3f}"),
     "Mean source accuracy, held out": (
-        lambda result: fmean(found.values()) if (found := result.source_accuracy) else None,
-        "{:.2f}%",
+        _mean_source_accuracy,
+        "{}",
     ),
     "Neighbour weight": (lambda result: result.neighbour_weight, "{:.2f}"),
     "Images a second": (lambda result: result.images_per_second, "{:,.0f}"),
@@ -75,7 +84,7 @@ def settings(runs: list[Run]) -> Table:
     return {
         key: [json.dumps(each.get(key, "–"), ensure_ascii=False).strip('"') for each in values]
         for key in keys
-        if key not in ("data.shards", "data.stage", "run.dir")
+        if key not in ("data.shards", "data.stage", "data.features", "run.dir")
     }
 
 

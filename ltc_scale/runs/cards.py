@@ -1,5 +1,6 @@
 """run.json and result.json: what a run is, and what came of it."""
 
+from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar, Self, cast
@@ -11,7 +12,7 @@ from ltc_scale.storage import Document, file_sha256
 from ltc_scale.text import some
 
 FIRST_RELEASE = "0.1.0"
-CHANGED_IN_PRESETS = ("method.alignment",)
+CHANGED_DEFAULTS = ("method.follow_shares",)
 """Since the first release. A run that it began keeps the values that it recorded."""
 
 
@@ -24,12 +25,14 @@ class Result(Document):
     target: str
     seed: int
     uses_target_labels: bool
-    """True for the oracle, and for a run of the first release whose sources held target images."""
+    """Whether the scored images' labels reached training: the oracle's, through a model that had this target as a
+    source, or in a run of the first release whose sources held target images."""
     target_accuracy: float | None
     """In percent, of the model in the run's folder; None if the target has no labels."""
     target_images: int
     source_accuracy: dict[str, float]
     """In percent, on images that were not trained on."""
+    source_images: dict[str, int] = {}  # noqa: RUF012
     target_score: float
     """From 0 to 1, and needs no labels."""
     steps: int
@@ -79,7 +82,8 @@ class RunCard(Document):
     """As the last start resolved it."""
     weights_checksum: str | None = None
     """Of the weights file that the run began from, if it was given one. The file may move, or go."""
-
+    labels_checksum: str | None = None
+    """Of the target labels that it trains on, however their file is laid out."""
     automatic: list[str] = []  # noqa: RUF012
     """The keys that were `auto`. They keep what they came to, whatever machine or release resumes the run."""
     begun_with: str = FIRST_RELEASE
@@ -90,6 +94,8 @@ class RunCard(Document):
         if content["format_version"] == 1:
             content["config"]["train"]["finetune"] = True
             content["config"]["data"]["source_images"] = None
+            content["config"]["train"]["teaching"] = 0
+            content["config"]["method"]["follow_shares"] = False
             content["automatic"] = list(KEYS)  # It did not record which.
         return content
 
@@ -102,6 +108,7 @@ class RunCard(Document):
             data_checksum=task.manifest.checksum(),
             config=config,
             weights_checksum=file_sha256(weights)[:16] if isinstance(weights, Path) and weights.is_file() else None,
+            labels_checksum=sha256(repr(task.target_labels).encode()).hexdigest()[:16] if task.target_labels else None,
             automatic=[key for key, value in recipe_values(given).items() if value == "auto"],
             begun_with=version("ltc-scale"),
         )
@@ -111,7 +118,7 @@ class RunCard(Document):
         filled, values = given.model_copy(deep=True), recipe_values(given)
         keys = [key for key in self.automatic if values.get(key) == "auto"]
         if self.begun_with == FIRST_RELEASE:
-            keys += [key for key in CHANGED_IN_PRESETS if key in values and key not in given._typed]
+            keys += [key for key in CHANGED_DEFAULTS if key in values and key not in given._typed]
         for section, name in (key.split(".") for key in keys):
             recorded = getattr(self.config, section)
             setattr(getattr(filled, section), name, getattr(recorded, name, values[f"{section}.{name}"]))
@@ -130,4 +137,8 @@ class RunCard(Document):
             recipe["model.pretrained"] = "a file"
         if self.config.train.steps:
             recipe["train.epochs"] = recipe["train.min_steps"] = recipe["train.max_steps"] = None
-        return {"the data's checksum": self.data_checksum[:16], **recipe}
+        return {
+            "the data's checksum": self.data_checksum[:16],
+            "the target labels' checksum": self.labels_checksum,
+            **recipe,
+        }

@@ -39,6 +39,8 @@ class Health(BaseModel):
     collapsed_in_a_row: int = 0
     predicted: list[float] = []
     """Recent target predictions, counted by class, the older ones fading."""
+    expected_classes: float | None = None
+    """How many classes the target has, in effect, by the frozen stage."""
 
     @property
     def predicted_classes(self) -> float | None:
@@ -56,6 +58,10 @@ class CheckpointCard(Document):
     health: Health = Health()
     loss_scale: dict[str, int | float] = {}  # noqa: RUF012
     """The state of fp16's loss scaling; empty in any other precision."""
+    source_shares: list[float] = []  # noqa: RUF012
+    """Of the classes, as the sources are being drawn; empty for their own."""
+    start_knew_target: bool = False
+    """Whether the model that the run started from was trained on this target's labels."""
     sha256: str = ""
     """Of the tensors' file, and then of the cursor."""
 

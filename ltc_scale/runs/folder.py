@@ -110,5 +110,15 @@ def find_run(path: Path) -> RunFolder:
     return parent if path == parent.model and parent.card() else RunFolder(path)
 
 
+def find_shards(path: Path, option: str) -> Path:
+    """Those that a run was trained on. `option` is how the user gives others."""
+    card = find_run(path.expanduser()).card()
+    if not (card and (shards := card.config.data.shards)):
+        raise UserError(f"{path} is a model without its run, so its shards are not known. Give them as {option}.")
+    if not shards.is_dir():
+        raise UserError(f"The run's shards are no longer in {shards}. Give them as {option}.")
+    return shards
+
+
 def _is_model(folder: Path) -> bool:
     return (folder / "model.json").is_file()

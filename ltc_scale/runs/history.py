@@ -48,6 +48,8 @@ class Record(BaseModel):
     """Steps in a row in which that has been few enough to count as a collapse."""
     accuracy: dict[str, float] | None = None
     """In percent by domain, at steps with an evaluation: held-out images for a source."""
+    scored_images: dict[str, int] | None = None
+    """How many images each accuracy is of."""
     target_score: float | None = None
     """From 0 to 1, and needs no labels."""
     target_observations: dict[str, float] | None = None

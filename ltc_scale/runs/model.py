@@ -40,6 +40,8 @@ class ModelCard(Document):
     """By domain, the values of deep images that its shards stored as black and white."""
     frozen: bool = False
     """Whether the backbone was left as it came, and the method learnt on its features."""
+    labelled: list[str] = []  # noqa: RUF012
+    """The digests of the target images whose labels it was given, which must not score it."""
     weights_sha256: str = ""
 
 
@@ -97,6 +99,12 @@ def _changed_method(card: ModelCard, part: str, reason: str) -> UserError:
     return UserError(
         f"The model's {part} do not fit the code given for {card.method.name} ({reason}). Use the code that trained it."
     )
+
+
+def read_weights(folder: Path) -> tuple[ModelCard, dict[str, Tensor]]:
+    """Without the method's code."""
+    card = ModelCard.load(folder)
+    return card, _weights(folder / WEIGHTS, card.weights_sha256)
 
 
 def _weights(path: Path, sha256: str) -> dict[str, Tensor]:

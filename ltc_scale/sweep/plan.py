@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from ltc_scale.config.automatic import resolve
 from ltc_scale.config.loading import flat_values, load_config, read_json
 from ltc_scale.config.schema import Config
+from ltc_scale.data.target_labels import with_target_labels
 from ltc_scale.data.task import as_domains, open_manifest, open_task
 from ltc_scale.errors import UserError
 from ltc_scale.locking import FolderLock
@@ -148,7 +149,7 @@ def _checked(config: Config, folder: Path) -> Config:
     """Refuse what the trainer would, and so never put a run of other settings or data into the table."""
     task = open_task(config.data.shards, config.data.target, config.data.sources)
     refuse_missing_trackers(config.monitoring.trackers)
-    run = RunFolder(folder)
+    task, run = with_target_labels(task, config.data.target_labels), RunFolder(folder)
     try:
         if earlier := run.earlier_run():
             config = earlier.fill_in(config)

@@ -73,6 +73,8 @@ def table_files(title: str, overrides: list[str], runs: list[Run]) -> dict[str, 
     accuracy = table_of(runs, lambda result: result.target_accuracy)
     seeds = ", ".join(map(str, dict.fromkeys(run.seed for run in runs)))
     caption = f"Target accuracy at the last step, in percent: mean ± deviation over seeds {seeds}."
+    if images := {run.target: result.target_images for run in runs if (result := run.result())}:
+        caption += f" Images scored: {', '.join(f'{target} {count:,}' for target, count in images.items())}."
     if overrides:
         caption += f" Unless a row sets its own: {' '.join(overrides)}."
     markdown = (

@@ -8,16 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ltc_scale.backbones.build import Backbone, build_backbone
+from ltc_scale.backbones.build import Backbone, refuse_partial_patches
 from ltc_scale.config.schema import Resolved
 from ltc_scale.data.features import FeatureSource
 from ltc_scale.data.roles import Roles, assign_roles
-from ltc_scale.data.source import Source
+from ltc_scale.data.source import ImageSource, Source
 from ltc_scale.data.task import Task
 from ltc_scale.distributed.ranks import Ranks
+from ltc_scale.errors import SharedError
 from ltc_scale.host import keep_freed_memory
 from ltc_scale.method.batch import Batch
 from ltc_scale.runs.checkpoints import CheckpointCard, Cursor, restore
+from ltc_scale.training.earlier_model import first_backbone, start_head
 from ltc_scale.training.engine import start_engine
 from ltc_scale.training.fast_path.rehearsal import FastPath, Script, choose_path
 from ltc_scale.training.learner import Learner, WeightAverage, batch_layout, choose_precision, set_recomputation
@@ -43,6 +45,10 @@ class Job:
         """This rank's batches, from the cursor to the end of the run."""
         size, end = self.source.layout.size, cursor.position + self.plan.steps_left(cursor) * self.plan.global_batch
         return self.source.training(range(cursor.position + self.ranks.rank * size, end, size * self.ranks.world))
+
+    def draw_sources_by(self, shares: list[float]) -> None:
+        if isinstance(self.source, ImageSource):
+            self.source.draw_sources_by(shares)
 
     def seed_step(self, step: int) -> None:
         """Dropout then depends on nothing but the seed, the step and the rank, so there is no random state to keep."""
@@ -85,8 +91,10 @@ def assemble(
 
     torch.manual_seed(config.run.seed)
     # A checkpoint holds the backbone only if that is trained.
-    weights = config.model.pretrained if ranks.is_first and not (resuming and train.finetune) else False
-    backbone = ranks.together(lambda: build_backbone(config.model.backbone, data.image_size, weights))
+    with_weights = ranks.is_first and not (resuming and train.finetune)
+    backbone = ranks.together(lambda: first_backbone(config, with_weights))
+    if not resuming:
+        ranks.together(lambda: refuse_partial_patches(backbone, data.image_size))
     ranks.together(lambda: set_recomputation(backbone, config))
     source = open_source(config, roles, layout, backbone, ranks, beat)
     precision, path = "float32", FastPath()
@@ -102,6 +110,12 @@ def assemble(
         max(map(len, roles.training[: layout.domains - (not train.finetune)])),
     )
     learner = Learner(backbone, classes, layout, config, precision)
+    if task.target_labels and (layout.target_labels or not (layout.target_views or learner.method.remembered())):
+        raise SharedError(
+            f"{config.method.variant} cannot train on data.target_labels. Leave them out, or to add them to a plain "
+            "classifier's training, set method.name=adabn."
+        )
+    ranks.together(lambda: with_weights and start_head(config, learner.method, backbone.features, task.classes))
     engine = start_engine(learner, train, plan.learning_rate, ranks.device)
     if isinstance(source, FeatureSource):
         learner.method.study(source.domains)

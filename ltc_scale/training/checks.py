@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from nvidia import dali
 
-from ltc_scale.backbones.build import build_backbone
+from ltc_scale.backbones.build import refuse_partial_patches
 from ltc_scale.config.automatic import resolve
 from ltc_scale.config.schema import Config
 from ltc_scale.data.roles import assign_roles
@@ -28,7 +28,9 @@ from ltc_scale.runs.cards import RunCard
 from ltc_scale.runs.checkpoints import Cursor
 from ltc_scale.runs.folder import RunFolder
 from ltc_scale.training.assembly import Job, assemble
+from ltc_scale.training.earlier_model import first_backbone
 from ltc_scale.training.fast_path.rehearsal import may_capture
+from ltc_scale.training.stages import filled_in
 
 SAMPLE_SECONDS = 2
 COLLECTIVE_ELEMENTS = 2**23
@@ -36,8 +38,8 @@ COLLECTIVE_ELEMENTS = 2**23
 
 class Checks:
     def __init__(self, config: Config, task: Task, ranks: Ranks) -> None:
-        self.config, self.task, self.ranks = resolve(config, ranks.on_gpu), task, ranks
-        self.given = config
+        filled, self.task = ranks.together(lambda: filled_in(config, task, None))
+        self.config, self.given, self.ranks = resolve(filled, ranks.on_gpu), config, ranks
 
     def in_order(self) -> dict[str, Callable[[], str]]:
         checks = {
@@ -88,7 +90,7 @@ class Checks:
     def weights(self) -> str:
         model = self.config.model
         if self.ranks.is_first:
-            build_backbone(model.backbone, self.config.data.image_size, model.pretrained)
+            refuse_partial_patches(first_backbone(self.config, True), self.config.data.image_size)
         return f"{model.backbone} {'has its pretrained weights' if model.pretrained else 'starts at random'}"
 
     def decoding(self) -> str:

@@ -4,36 +4,50 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
+
 from ltc_scale.distributed.devices import device_name
 from ltc_scale.errors import UserError
 from ltc_scale.metrics import RunFacts
-from ltc_scale.runs.cards import Result
+from ltc_scale.runs.cards import Result, RunCard
 from ltc_scale.runs.folder import RunFolder
 from ltc_scale.runs.model import ModelCard, frozen_network, save_model
 from ltc_scale.training.assembly import Job
-from ltc_scale.training.guards import compare_graphs
+from ltc_scale.training.guards import COLLAPSE_MIN_STEPS, collapse_error, compare_graphs, has_collapsed
 from ltc_scale.training.loop import Loop
 
 SOURCE_MARGIN = 1
 """Points of accuracy on held-out source images that fine-tuning may lose before the frozen model is kept instead."""
+FEWEST_JUDGED = 20
+"""Fewer target images may well be of one class."""
 
 
 def finish(loop: Loop, facts: RunFacts, folder: RunFolder) -> None:
     job, scores = loop.job, loop.scores or loop.evaluate()
     target, digests = job.task.target, compare_graphs(job.average.model.method, job.ranks)
 
+    frozen = job.ranks.on_first(folder.first_stage.result)
+    # A model of a few steps, as in a trial of the set-up, is not expected to have learnt anything.
+    is_judged = (
+        job.config.train.finetune and job.config.train.stop_on_collapse and facts.last_step >= COLLAPSE_MIN_STEPS
+    )
+    collapsed = has_collapsed(scores.target_shares, loop.state.health.expected_classes)
+    if is_judged and collapsed and scores.images[target] >= FEWEST_JUDGED:
+        raise collapse_error("the final model uses", scores.target_shares)
+
     def save() -> None:
-        history = folder.history()
+        history, card = folder.history(), RunCard.load(folder.path)
         if not history or history[-1].step < facts.last_step:
             loop.recorder.write(loop.state.health, 1, 0, loop.checkpoints.saved_at, scores)
         result = Result(
             method=facts.method,
             target=target,
             seed=job.config.run.seed,
-            uses_target_labels=job.source.layout.target_labels or job.roles.leaks,
+            uses_target_labels=job.source.layout.target_labels or job.roles.leaks or loop.state.start_knew_target,
             target_accuracy=scores.accuracy.get(target),
             target_images=scores.images[target],
             source_accuracy={domain: value for domain, value in scores.accuracy.items() if domain != target},
+            source_images={domain: scores.images[domain] for domain in scores.accuracy if domain != target},
             target_score=scores.target_score,
             steps=facts.last_step,
             skipped_steps=loop.state.health.skipped_steps,
@@ -51,9 +65,14 @@ def finish(loop: Loop, facts: RunFacts, folder: RunFolder) -> None:
             finetuned=job.config.train.finetune,
             agreement=scores.observations.get("agreement"),
             target_shares=dict(zip(job.task.classes, scores.target_shares, strict=True)),
+            target_labels_used=len(job.task.target_labels),
         )
         try:
-            if (frozen := folder.first_stage.result()) and (loss := _loss_on_sources(frozen, result)) > SOURCE_MARGIN:
+            if (
+                frozen
+                and "train.finetune" in card.automatic
+                and (loss := _loss_on_sources(frozen, result)) > SOURCE_MARGIN
+            ):
                 print(f"\nFine-tuning lost {loss:.1f} points on held-out source images, so the frozen model is kept.")
                 return folder.take_first_stage(with_history=False)
             save_job_model(job, folder.model)
@@ -84,6 +103,10 @@ def save_job_model(job: Job, folder: Path) -> None:
         method=job.config.method,
         pixel_ranges={domain: job.task.manifest.ranges_of(domain) for domain in job.task.domains},
         frozen=not job.config.train.finetune,
+        labelled=[
+            digest.hex()
+            for digest in job.roles.training[-1].select(np.array(list(job.task.target_labels), int)).digests()
+        ],
     )
     model = job.average.model
     network = frozen_network(job.backbone.network, model.backbone) if card.frozen else model.backbone

@@ -10,12 +10,15 @@ from ltc_scale.config.schema import TrainSettings
 from ltc_scale.distributed.ranks import Ranks
 from ltc_scale.errors import SharedError
 from ltc_scale.method.interface import Method
+from ltc_scale.method.scores import effective_classes
 from ltc_scale.metrics.recorder import Report
 from ltc_scale.runs.checkpoints import Health
 
 RECENT_IMAGES_PER_CLASS = 20
 COLLAPSE_AFTER, COLLAPSE_LASTING, COLLAPSE_MIN_STEPS = 0.2, 0.15, 100
 """A collapse counts after this share of the run, once it has lasted that share of it and so many steps."""
+ONE_CLASS, NEARLY_ONE_CLASS = 0.999, 1.25
+"""A class's share of all predictions, and a number of classes in effect."""
 ADJACENCY_TOLERANCE = 1e-3
 
 
@@ -42,21 +45,28 @@ def check_step(health: Health, report: Report, settings: TrainSettings[Never], p
     classes = len(report.predicted)
     kept = 1 - images / (images + RECENT_IMAGES_PER_CLASS * classes)
     health.predicted = (kept * torch.tensor(health.predicted or 0.0) + report.predicted).tolist()
-    in_use = health.predicted_classes or classes
-    collapsed = progress > COLLAPSE_AFTER and in_use < collapse_bound(classes)
+    collapsed = progress > COLLAPSE_AFTER and has_collapsed(health.predicted, health.expected_classes)
     health.collapsed_in_a_row = health.collapsed_in_a_row + 1 if collapsed else 0
     if settings.stop_on_collapse and health.collapsed_in_a_row >= max(COLLAPSE_LASTING * steps, COLLAPSE_MIN_STEPS):
-        raise GuardError(
-            "collapsed",
-            f"Target predictions have collapsed: for {health.collapsed_in_a_row} steps they have used, in effect, "
-            f"{in_use:.1f} of {classes} classes. Start a new run with a lower method.self_training_weight or "
-            "train.learning_rate. If the target truly has so few classes, go on with train.stop_on_collapse=false.",
-        )
+        raise collapse_error(f"for {health.collapsed_in_a_row} steps they have used", health.predicted)
 
 
-def collapse_bound(classes: int) -> float:
-    """1.8 of 10 classes and 4.3 of 345: far below what a hard or a skewed target uses."""
-    return classes**0.25
+def has_collapsed(shares: list[float], expected_classes: float | None) -> bool:
+    """All but one class is lost, or nine in ten of those that the target seems to have. Without an estimate of the
+    target's own, that is all classes. A class of one image in a hundred is not lost."""
+    expected, in_use = expected_classes or len(shares), effective_classes(torch.tensor(shares))
+    if max(shares) > ONE_CLASS * sum(shares):
+        return expected > NEARLY_ONE_CLASS
+    return in_use < min(len(shares) ** 0.25, expected / 10)
+
+
+def collapse_error(what: str, shares: list[float]) -> GuardError:
+    return GuardError(
+        "collapsed",
+        f"Target predictions have collapsed: {what}, in effect, {effective_classes(torch.tensor(shares)):.1f} of "
+        f"{len(shares)} classes. Start a new run with a lower method.self_training_weight or train.learning_rate. If "
+        "the target truly has so few classes, go on with train.stop_on_collapse=false.",
+    )
 
 
 def compare_graphs(method: Method, ranks: Ranks) -> list[str]:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
@@ -37,7 +38,12 @@ class Learner(nn.Module):
     def forward(self, batch: Batch, progress: Tensor) -> Outcome:
         # Nothing hides the transfer of the class sums, so on many ranks its size decides the efficiency.
         with rounding_large_sums(self.precision == "bf16"):
-            return self.method(batch._replace(inputs=self.features(batch.inputs)), progress)
+            outcome: Outcome = self.method(batch._replace(inputs=self.features(batch.inputs)), progress)
+        if not batch.layout.given_labels or outcome.target_logits is None:
+            return outcome
+        given = batch.labels[batch.layout.target()]
+        loss = F.cross_entropy(outcome.target_logits, given, ignore_index=-1, reduction="none").mean()
+        return outcome._replace(losses=outcome.losses | {"target_labels": loss})
 
     def features(self, images: Tensor) -> Tensor:
         with autocast(self.precision, images.device):
@@ -59,7 +65,9 @@ def set_recomputation(backbone: Backbone, config: Resolved) -> None:
 
 def batch_layout(config: Resolved, domains: int) -> Layout:
     method = method_class(config.method.name, frozen=not config.train.finetune)
-    return Layout(domains, config.train.batch_per_domain, method.target_views(config.method), method.uses_target_labels)
+    views = method.target_views(config.method)
+    given = bool(views and (config.data.target_labels or (config.train.finetune and config.train.teaching)))
+    return Layout(domains, config.train.batch_per_domain, views, method.uses_target_labels, given)
 
 
 def norm_shares(config: Resolved, layout: Layout) -> list[int]:

@@ -36,7 +36,7 @@ class Loop:
         accumulate = job.config.train.accumulate
         clock, first_step = StepClock(job.learner.backbone, job.ranks.on_gpu, accumulate), cursor.step
         previous, batches = None, clock.timed(job.batches(cursor))
-        for batch in batches:
+        while (batch := next(batches, None)) is not None:
             job.seed_step(cursor.step)
             for _ in range(accumulate - 1):
                 job.step.accumulate(batch, float(cursor.progress))
@@ -52,10 +52,13 @@ class Loop:
             previous = current
             if self._pause_due():
                 report, previous = self._read_report(current), None
+                shares = self.state.source_shares
                 with clock.paused():
                     self._pause(report)
                 if self.signals:
                     return
+                if self.state.source_shares != shares:  # The batches that were read ahead are of the old shares.
+                    batches = clock.timed(job.batches(cursor))
             settings, warm = job.config.train, cursor.step - first_step >= WARM_UP_STEPS
             self.watchdog.allow(settings.startup_timeout if job.step.path.compiled and not warm else settings.timeout)
 
@@ -69,7 +72,8 @@ class Loop:
         """Every rank decides alike: from the cursor, and from reports, which all ranks share."""
         cursor = self.state.cursor
         compare = self.job.ranks.world > 1 and cursor.step % self.job.config.train.compare_every == 0
-        return compare or self._checkpoint_due() or self.job.plan.evaluation_due(cursor)
+        plan = self.job.plan
+        return compare or self._checkpoint_due() or plan.evaluation_due(cursor) or plan.new_shares_due(cursor)
 
     def _checkpoint_due(self) -> bool:
         cursor = self.state.cursor
@@ -81,6 +85,10 @@ class Loop:
         # Before every checkpoint too, so that a graph in dispute is never saved.
         compare_graphs(job.learner.method, job.ranks)
         is_last = cursor.progress == 1
+        if job.plan.new_shares_due(cursor) and not is_last:
+            shares = job.learner.method.source_shares()
+            self.state.source_shares = job.ranks.gather([] if shares is None else shares.tolist())[0]
+            job.draw_sources_by(self.state.source_shares)
         if not is_last:
             self._log(report, self.evaluate() if job.plan.evaluation_due(cursor) else None)
         if self._checkpoint_due():

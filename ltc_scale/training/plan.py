@@ -9,6 +9,7 @@ from ltc_scale.config.schema import TrainSettings
 from ltc_scale.runs.checkpoints import Cursor
 
 MIN_WARMUP_STEPS = 20
+MOST_NEW_SHARES, MIN_STEPS_WITH_SHARES = 32, 20
 
 
 @dataclass(frozen=True)
@@ -48,3 +49,7 @@ class Plan:
     def evaluation_due(self, cursor: Cursor) -> bool:
         before = cursor.progress - Fraction(1, self.steps)
         return int(cursor.progress * self.settings.evaluations) > int(before * self.settings.evaluations)
+
+    def new_shares_due(self, cursor: Cursor) -> bool:
+        """Seldom, as new class shares for the sources start the data pipeline again."""
+        return cursor.step % max(MIN_STEPS_WITH_SHARES, math.ceil(self.steps / MOST_NEW_SHARES)) == 0

@@ -2,19 +2,24 @@
 
 import signal
 
+import torch
+
 from ltc_scale.config.schema import Resolved
+from ltc_scale.data.source import ImageSource, Taught
 from ltc_scale.data.task import Task
 from ltc_scale.distributed.launchers import StopRequest, exit_status
 from ltc_scale.distributed.ranks import Ranks
 from ltc_scale.distributed.watchdog import Watchdog
+from ltc_scale.method.scores import effective_classes
 from ltc_scale.metrics import Sink
 from ltc_scale.metrics.prometheus_metrics import Vitals
 from ltc_scale.metrics.recorder import Recorder
 from ltc_scale.metrics.sinks import open_sinks
-from ltc_scale.runs.checkpoints import Checkpoints
+from ltc_scale.runs.checkpoints import CheckpointCard, Checkpoints
 from ltc_scale.runs.folder import RunFolder
-from ltc_scale.training.assembly import assemble
+from ltc_scale.training.assembly import Job, assemble
 from ltc_scale.training.banner import banner, run_facts
+from ltc_scale.training.earlier_model import learnt_target_labels, taught_labels
 from ltc_scale.training.evaluation import Evaluator
 from ltc_scale.training.finish import finish
 from ltc_scale.training.guards import GuardError
@@ -30,6 +35,8 @@ def train_stage(
     newest = ranks.on_first(checkpoints.newest_whole)
     job = assemble(config, task, ranks, resuming=newest is not None, beat=watchdog.beat)
     state = job.start_from(newest)
+
+    _take_over(job, state, folder, resuming=newest is not None)
 
     facts = run_facts(job, state.cursor)
     sinks: list[Sink] = []
@@ -67,3 +74,18 @@ def train_stage(
             sink.close(ending)
         if ending != "failed":
             ranks.gather(None)  # A launcher ends all ranks when one exits non-zero, so none leaves early.
+
+
+def _take_over(job: Job, state: CheckpointCard, folder: RunFolder, *, resuming: bool) -> None:
+    """What this stage learns from its checkpoint, from the frozen stage, and from the model that it starts from."""
+    config, ranks, first = job.config, job.ranks, folder.first_stage
+    job.draw_sources_by(state.source_shares)
+    if not resuming:
+        state.start_knew_target = ranks.on_first(lambda: learnt_target_labels(config, job.task.target))
+    if state.start_knew_target:
+        job.roles.notes.append(f"model.start_from had {job.task.target} as a source, and so has learnt its labels.")
+    if not (isinstance(job.source, ImageSource) and (frozen := ranks.on_first(first.result))):
+        return
+    state.health.expected_classes = effective_classes(torch.tensor(list(frozen.target_shares.values())))
+    if until := round(config.train.teaching * job.plan.steps) * job.plan.global_batch:
+        job.source.taught = Taught(ranks.on_first(lambda: taught_labels(first.model, job.roles.training[-1])), until)

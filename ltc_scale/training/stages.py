@@ -1,18 +1,18 @@
 """A run from start to end: its folder, and whether it adapts on frozen features, fine-tunes, or does both."""
 
-import io
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from statistics import median
+from typing import cast
 
 import torch.distributed as dist
-from PIL import Image
 
 from ltc_scale.config.automatic import resolve
-from ltc_scale.config.schema import Config, Resolved
-from ltc_scale.data.reader import open_split
+from ltc_scale.config.loading import KEYS
+from ltc_scale.config.schema import MAY_CHANGE, Config, Resolved, TrainSettings
+from ltc_scale.data.target_labels import with_target_labels
 from ltc_scale.data.task import Task
+from ltc_scale.data.traits import SMALL_SIDE, has_small_images, survives_mirroring
 from ltc_scale.distributed.launchers import StopRequest
 from ltc_scale.distributed.ranks import Ranks
 from ltc_scale.distributed.staging import discard_damaged_copy, stage
@@ -21,13 +21,16 @@ from ltc_scale.errors import UserError
 from ltc_scale.runs.cards import FIRST_RELEASE, Result, RunCard
 from ltc_scale.runs.folder import RunFolder
 from ltc_scale.storage import DamagedError
+from ltc_scale.training.earlier_model import with_settings_of_start
 from ltc_scale.training.stage import train_stage
 
-SMALL_SIDE = 64
 POOR_AGREEMENT = 0.8
 """Frozen features do not fit a target on which the classifier and the graph agree less than this."""
 FEWEST_IMAGES_PER_CLASS = 50
 """With fewer labelled images, a small network stays behind even ill-fitting features."""
+
+
+TEACHING = 0.5
 
 
 def run_training(given: Config, task: Task, ranks: Ranks, stop: StopRequest) -> int:
@@ -37,11 +40,9 @@ def run_training(given: Config, task: Task, ranks: Ranks, stop: StopRequest) -> 
     with ExitStack() as stack:
         ranks.together(lambda: ranks.is_first and stack.enter_context(folder.lock()))
         earlier = ranks.on_first(folder.earlier_run)
-        filled = earlier.fill_in(given) if earlier else given
-        if earlier and earlier.begun_with == FIRST_RELEASE:
-            task = task.as_first_released()
-        small = filled.train.finetune is not True and ranks.on_first(lambda: _has_small_images(task))
-        config = ranks.together(lambda: resolve(filled, ranks.on_gpu, small_images=small))
+        filled, task = ranks.together(partial(filled_in, given, task, earlier))
+        small = filled.train.finetune is not True and ranks.on_first(lambda: has_small_images(task))
+        config = _resolved(filled, task, ranks, small)
         ranks.on_first(lambda: folder.record(RunCard.of(given, config, task)))
         if ranks.on_first(lambda: _already_finished(folder)):
             return 0
@@ -50,19 +51,66 @@ def run_training(given: Config, task: Task, ranks: Ranks, stop: StopRequest) -> 
         staged = ranks.together(partial(stage, task, config.data.stage)) if config.data.stage else task
         train = partial(train_stage, task=staged, ranks=ranks, watchdog=watchdog, stop=stop)
 
+        def train_first_stage(frozen: Resolved) -> int:
+            if ranks.on_first(first.result):
+                return 0
+            ranks.on_first(lambda: first.record(RunCard.of(given, frozen, task)))
+            return train(frozen, first)
+
         first = folder.first_stage
         # The second case is a run that was killed as it took over its first stage's files.
         if filled.train.finetune == "auto" or ranks.on_first(lambda: not config.train.finetune and first.path.exists()):
-            ranks.on_first(lambda: first.record(RunCard.of(given, config, task)))
-            if not ranks.on_first(first.result) and (status := train(config, first)):
+            if status := train_first_stage(config):
                 return status
             if not (reason := ranks.on_first(lambda: _reason_to_fine_tune(filled, first, task, ranks.on_gpu, small))):
                 ranks.on_first(lambda: folder.take_first_stage(with_history=True))
                 return ranks.on_first(lambda: _announce(folder))
-            config = _fine_tuning(given, config, ranks.on_gpu)
+            config = _fine_tuning(given, config, task, ranks, small)
             ranks.on_first(lambda: print(f"\n{reason} The model so far is in {first.model}.\n", flush=True))
             ranks.on_first(lambda: folder.record(RunCard.of(given, config, task)))
+        elif (
+            config.train.finetune
+            and config.train.teaching
+            and (status := train_first_stage(_teacher(config, ranks.on_gpu)))
+        ):
+            return status
         return train(config, folder) or ranks.on_first(lambda: _announce(folder))
+
+
+def filled_in(given: Config, task: Task, earlier: RunCard | None) -> tuple[Config, Task]:
+    """With the user's target labels, and with what the run has settled on or the model that it starts from implies."""
+    if earlier and earlier.begun_with == FIRST_RELEASE:
+        task = task.as_first_released()
+    task = with_target_labels(task, given.data.target_labels)
+    return earlier.fill_in(given) if earlier else with_settings_of_start(given), task
+
+
+def _resolved(filled: Config, task: Task, ranks: Ranks, small_images: bool = False) -> Resolved:
+    config = ranks.together(lambda: resolve(filled, ranks.on_gpu, small_images=small_images))
+    if filled.data.mirror == "auto" and config.data.mirror and config.train.finetune:
+        config.data.mirror = ranks.on_first(lambda: survives_mirroring(task))
+    return config
+
+
+def _fine_tuning(given: Config, frozen: Resolved, task: Task, ranks: Ranks, small_images: bool) -> Resolved:
+    """A CPU turns to a smaller network, unless the backbone was named. Features that fit poorly do not teach."""
+    config = given.model_copy(deep=True)
+    config.train.finetune = True
+    if ranks.on_gpu:
+        config.model.backbone = frozen.model.backbone
+        config.train.teaching = TEACHING if config.train.teaching == "auto" else config.train.teaching
+    elif small_images and config.model.backbone == config.data.image_size == "auto":
+        config.data.image_size = SMALL_SIDE
+    return _resolved(config, task, ranks)
+
+
+def _teacher(tuning: Resolved, gpu: bool) -> Resolved:
+    """The same backbone and size. The lengths and rates that were given are fine-tuning's."""
+    config = cast(Config, tuning.model_copy(deep=True))
+    shared = {name: value for name, value in tuning.train if MAY_CHANGE in KEYS[f"train.{name}"].metadata}
+    config.train = TrainSettings(finetune=False).model_copy(update=shared | {"evaluations": 1})
+    config.data.source_images = "auto"
+    return resolve(config, gpu)
 
 
 @contextmanager
@@ -91,12 +139,6 @@ def _already_finished(folder: RunFolder) -> bool:
     return bool(result and has_model)
 
 
-def _has_small_images(task: Task) -> bool:
-    """Judged on a sample of the target. Enlarging them eightfold would cost time and add nothing."""
-    images = open_split(task.folder, task.manifest, task.target, "train").read(slice(64))
-    return median(max(Image.open(io.BytesIO(image)).size) for image in images) <= SMALL_SIDE
-
-
 def _reason_to_fine_tune(given: Config, first: RunFolder, task: Task, gpu: bool, small_images: bool) -> str:
     """Empty if there is none. It uses no target label."""
     result, labelled = first.result(), sum(task.manifest.splits[name]["train"].labelled for name in task.sources)
@@ -111,15 +153,6 @@ def _reason_to_fine_tune(given: Config, first: RunFolder, task: Task, gpu: bool,
     if result and result.agreement is not None and result.agreement < POOR_AGREEMENT:
         return f"The frozen features fit this target poorly (agreement {result.agreement:.2f}), so fine-tuning follows."
     return ""
-
-
-def _fine_tuning(given: Config, frozen: Resolved, gpu: bool) -> Resolved:
-    """A CPU turns to a smaller network, unless the backbone was named."""
-    config = given.model_copy(deep=True)
-    config.train.finetune = True
-    if gpu:
-        config.model.backbone = frozen.model.backbone
-    return resolve(config, gpu)
 
 
 def _announce(folder: RunFolder) -> int:

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ltc_scale.data.augmentation import draws
-from ltc_scale.data.source import WINDOW, Sampler
+from ltc_scale.data.sampler import WINDOW, Sampler
 
 
 @given(

@@ -14,6 +14,7 @@ import torch
 
 from ltc_scale import locking
 from ltc_scale.data.source import ImageSource
+from ltc_scale.method.ltc.method import LtC
 from ltc_scale.training.assembly import Job
 from ltc_scale.training.learner import Learner
 from ltc_scale.training.loop import Loop
@@ -140,6 +141,10 @@ def collapse(rank):
         return outcome._replace(target_logits=logits)
 
     Learner.forward = patched
+
+
+def collapse_saved_model(rank):
+    LtC.predictor = lambda method, domain: lambda features: (features.new_zeros(len(features), method.classes), {})
 
 
 def claim_gpu_memory(rank):

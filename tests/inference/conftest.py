@@ -1,33 +1,15 @@
-import csv
-import io
 import json
 import shutil
 
-import numpy as np
 import pytest
 import torch
 
-from ltc_scale import cli
 from ltc_scale.backbones.build import build_backbone
 from ltc_scale.backbones.domain_norm import norm_layers, split_batch_norm
-from ltc_scale.data.manifest import Manifest
-from ltc_scale.data.reader import open_split
 from ltc_scale.method.ltc.head import LtCHead
 from ltc_scale.method.ltc.method import LtC
 from ltc_scale.method.ltc.settings import MethodSettings
 from ltc_scale.runs.model import ModelCard, save_model
-
-
-@pytest.fixture(scope="session")
-def photos(shards, tmp_path_factory):
-    """The target's test images as CLASS/NUMBER.png."""
-    folder, manifest = tmp_path_factory.mktemp("photos"), Manifest.load(shards)
-    images = open_split(shards, manifest, "red", "test")
-    for number, content in enumerate(images.read(np.arange(len(images)))):
-        path = folder / manifest.classes[images.labels[number]] / f"{number:02}.png"
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(content)
-    return folder
 
 
 @pytest.fixture
@@ -75,21 +57,3 @@ def untrained(tmp_path):
         return tmp_path / "untrained"
 
     return make
-
-
-@pytest.fixture
-def command(capsys):
-    """Run `ltc-scale WORDS`, check its status, and return what it printed."""
-
-    def run(*words, status=0):
-        found = cli.main(list(map(str, words)))
-        printed = capsys.readouterr()
-        assert found == status, printed.err
-        return printed
-
-    return run
-
-
-@pytest.fixture
-def predict(command):
-    return lambda *words: list(csv.DictReader(io.StringIO(command("predict", *words, "--workers=1").out)))

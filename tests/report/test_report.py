@@ -125,7 +125,7 @@ def test_mistakes_are_ranked_with_examples_and_close_calls_stand_in_without_labe
     choices = torch.stack([taken, torch.zeros_like(taken)], dim=1)
     found = mistakes(images, list("abcd"), chances, choices).pairs
     assert [(*pair[:3], len(pair.examples)) for pair in found] == [("a", "b", 6, 6), ("c", "d", 1, 1)]
-    assert [pair[:3] for pair in mistakes(images.without_labels(), list("abcd"), chances, choices).pairs] == [
+    assert [pair[:3] for pair in mistakes(images.with_only_labels({}), list("abcd"), chances, choices).pairs] == [
         ("a", "b", 6)
     ]
 

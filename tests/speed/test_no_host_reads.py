@@ -17,7 +17,8 @@ RECIPES = [
     ("method.neighbours=all", "method.pseudo_labels=entropy", "method.entropy_weight=1", "method.dropout=0.5"),
     ("method.neighbours=1", "method.edge_weight=1", "method.vote=0.5"),
     ("method.graph=false",),
-    *((f"method.name={name}",) for name in ("source_only", "dann", "m3sda", "oracle")),
+    *((f"method.name={name}",) for name in ("source_only", "dann", "m3sda", "mcd", "mdd", "mcc", "oracle")),
+    ("data.target_labels=unread.csv",),
 ]
 
 

@@ -4,6 +4,7 @@ docs/method.md gives the steps and their reasons.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +34,8 @@ FIRST_TRUST, LATER_TRUST = 0.9, 0.5
 SETTLING_ROUNDS, SHARPNESS = 8, 20
 ANCHOR_IMAGES, ANCHOR_SHARE = 1, 0.07
 """In a target prototype, the sources' counts as so many images, plus this share of an average class's."""
+LABEL_WEIGHT = 0.75
+"""A label that the user gave counts as this share of the images that it stands for."""
 MOST_TARGET_IMAGES = 2**18
 FLOOR = 1e-9
 
@@ -117,12 +120,15 @@ class FrozenLtC(Method):
             self._find_target_centre(units, lambda chances: chances)
             return {}
         first_graph = symmetric_adjacency(nearest_images(F.normalize(units - units.mean(0), dim=1), beat))
-        rough = self._find_target_centre(units, lambda chances: spread(first_graph, chances, FIRST_TRUST))
+        given = partial(_with_given_labels, target.labels)
+        rough = self._find_target_centre(units, lambda chances: spread(first_graph, given(chances), FIRST_TRUST))
         centred = units - head.centres[-1]
         head.whitening.copy_(whitening(F.normalize(centred, dim=1), rough))
         points, own = head.whitened(centred), head(centred).softmax(1)
         edges = nearest_images(points, beat)
-        chances = self._settle(points, symmetric_adjacency(edges), own, beat)
+        graph = symmetric_adjacency(edges)
+        chances = self._settle(points, lambda chances, trust: spread(graph, given(chances), trust), own, beat)
+        chances = F.normalize(given(chances), p=1, dim=1)
 
         answers = chances.argmax(1)
         agreement = (answers == own.argmax(1)).float().mean()
@@ -154,6 +160,13 @@ class FrozenLtC(Method):
             return torch.where(is_known, (answers[:, 0] + FLOOR).log(), logits) / head.temperature, {}
 
         return predict
+
+    def unadapted(self) -> Predictor:
+        centre = self.head.centres[:-1].mean(0)
+        return lambda features: (self.head(F.normalize(features.float(), dim=1) - centre), {})
+
+    def points(self, features: Tensor) -> Tensor:
+        return self.head.whitened(self.head.centred(features, -1)) if self.settings.graph else super().points(features)
 
     def remembered(self) -> tuple[Tensor, Tensor] | None:
         return (self.head.memory.digests, self.head.memory.features) if self.settings.graph else None
@@ -190,14 +203,16 @@ class FrozenLtC(Method):
         head.centres[-1] = source_centre + style
         return smooth(head(units - head.centres[-1]).softmax(1))
 
-    def _settle(self, points: Tensor, adjacency: Tensor, own: Tensor, beat: Callable[[], None]) -> Tensor:
+    def _settle(
+        self, points: Tensor, smooth: Callable[[Tensor, float], Tensor], own: Tensor, beat: Callable[[], None]
+    ) -> Tensor:
         """The target's prototypes (equation 2) and its images' answers [N, K], in turn."""
-        chances = believed = spread(adjacency, own, FIRST_TRUST)
+        chances = believed = smooth(own, FIRST_TRUST)
         # Unless it grew with the target, the prototype of an absent class would drift into another's images.
         anchors = (ANCHOR_IMAGES + ANCHOR_SHARE * len(points) / self.classes) * self.head.whitened(self.class_means)
         for _ in range(SETTLING_ROUNDS):
             self.head.target_prototypes.copy_(F.normalize(chances.T @ points + anchors, dim=1))
-            chances = spread(adjacency, self.head.with_prototypes(points, believed).softmax(1), LATER_TRUST)
+            chances = smooth(self.head.with_prototypes(points, believed).softmax(1), LATER_TRUST)
             beat()
         return chances
 
@@ -209,6 +224,14 @@ class FrozenLtC(Method):
         distances = (F.normalize(centred, dim=1) - F.normalize(own_sums, dim=1)[answers]).square().sum()
         scatter = torch.stack([distances, own_counts.sum()])
         self.head.graph.replace(torch.cat([sums, own_sums]), torch.cat([counts.flatten(), own_counts]), scatter)
+
+
+def _with_given_labels(labels: Tensor, chances: Tensor) -> Tensor:
+    """Rows of labelled images hold their label, and sum to more than 1."""
+    if not len(rows := (labels >= 0).nonzero()[:, 0]):
+        return chances
+    weight = max(1.0, LABEL_WEIGHT * len(labels) / max(len(rows), chances.shape[1]))
+    return chances.index_copy(0, rows, weight * F.one_hot(labels[rows], chances.shape[1]).to(chances))
 
 
 def _temperature(logits: Tensor, accuracy: Tensor) -> Tensor:

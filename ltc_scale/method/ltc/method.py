@@ -17,6 +17,10 @@ from ltc_scale.method.ltc.pseudo_labels import PseudoLabeller, PseudoLabels
 from ltc_scale.method.ltc.settings import MethodSettings
 from ltc_scale.method.scores import entropy
 
+WAIT_FOR_SHARES = 0.4
+"""Over the number of classes, the share of the run before self-training starts. It would make a false split of one
+large class come true, and the fewer the classes, the likelier that is."""
+
 
 class Reading(NamedTuple):
     """A batch as the graph saw it before its update. Afterwards, an image's label would leak through its prototype."""
@@ -62,7 +66,7 @@ class LtC(Method):
             losses |= graph_losses
         else:
             logits, updates = self.head(features), ()
-            pseudo = self.labeller(logits[weak].softmax(1), labels)
+            pseudo = self._label(logits[weak].softmax(1), batch)
             (pseudo_statistics,) = sum_over_ranks(pseudo.statistics)
         running = self.labeller.advanced(pseudo_statistics, images)
 
@@ -104,6 +108,13 @@ class LtC(Method):
 
         return predict
 
+    def ramp(self, progress: Tensor) -> Tensor:
+        wait = self.settings.follow_shares * WAIT_FOR_SHARES / self.classes
+        return super().ramp((progress - wait).clamp(min=0))
+
+    def source_shares(self) -> Tensor | None:
+        return self.labeller.source_shares()
+
     def adjacency(self) -> Tensor:
         assert isinstance(self.head, LtCHead)
         return self.head.graph.adjacency()
@@ -121,11 +132,18 @@ class LtC(Method):
         answer = head.answer(features, knowledge)
         with torch.no_grad():
             votes = answer.log_weights[weak].unflatten(1, (self.domains, self.classes)).logsumexp(1).softmax(1)
-            pseudo = self.labeller(answer.logits[weak].softmax(1).lerp(votes, self.settings.vote), labels)
+            pseudo = self._label(answer.logits[weak].softmax(1).lerp(votes, self.settings.vote), batch)
         known = torch.cat([labels, torch.where(pseudo.accepted, pseudo.labels, -1)])
         domains = layout.domain_of_row(labels.device)[images]
         statistics = head.statistics(features[images], domains, known, answer.distances[images])
         return Reading(answer, pseudo, statistics)
+
+    def _label(self, probabilities: Tensor, batch: Batch) -> PseudoLabels:
+        pseudo: PseudoLabels = self.labeller(probabilities, batch.labels[batch.layout.sources])
+        if not batch.layout.given_labels:
+            return pseudo
+        given = batch.labels[batch.layout.target()]
+        return pseudo._replace(labels=given.where(given >= 0, pseudo.labels), accepted=pseudo.accepted | (given >= 0))
 
     def _edge_loss(self, head: LtCHead, answer: Answer, batch: Batch, pseudo: PseudoLabels, ramp: Tensor) -> Tensor:
         sources, seen = batch.layout.sources, head.graph.seen.view(self.domains, self.classes)

@@ -14,6 +14,13 @@ SHARE_FLOOR = 0.01
 """Of an even share. It keeps finite what is divided by the share of a class that never occurs."""
 MEMORY_PER_CLASS = 50
 """The running statistics remember about this many images for each class, whatever the batch size."""
+LEAST_UNEVENNESS = 0.005
+CAUTION_IN_ALIGNING, CAUTION_IN_DRAWING = 0.3, 1.0
+"""Drawing by a wrong estimate starves the classes that it missed, so that needs more evidence."""
+MANY_CLASSES = 60
+"""With fewer, there is less caution: uneven shares then do more harm, and a class is harder to miss."""
+RAREST_DRAWN = 0.03
+"""Of the commonest class. A class that is still learnt can still be found."""
 
 
 class PseudoLabels(NamedTuple):
@@ -41,7 +48,8 @@ class PseudoLabeller(nn.Module):
             confidence, labels = probabilities.max(1)
             accepted = torch.special.entr(probabilities).sum(1) < ENTROPY_BOUND
         else:
-            surplus = (self.classes * shares + SHARE_FLOOR) ** self.settings.alignment
+            pull = self.settings.alignment * (1 - self._unevenness(CAUTION_IN_ALIGNING))
+            surplus = (self.classes * shares + SHARE_FLOOR) ** pull
             confidence, labels = F.normalize(probabilities / surplus, p=1, dim=1).max(1)
             threshold = (mean_confidence ** (1 - self.settings.strictness)).clamp(max=MAX_THRESHOLD)
             # Alignment also lowers the bar for a class that is rarely predicted.
@@ -57,3 +65,17 @@ class PseudoLabeller(nn.Module):
     def source_log_prior(self, running: Tensor) -> Tensor:
         """[K]"""
         return (self.classes * running[-self.classes :] + SHARE_FLOOR).log()
+
+    def source_shares(self) -> Tensor | None:
+        """[K]: the shares by which to draw the sources' classes. None while the target may be even."""
+        if (belief := self._unevenness(CAUTION_IN_DRAWING)) < 0.1:
+            return None
+        shares = belief * self.running[1 : 1 + self.classes] + (1 - belief) / self.classes
+        return shares.clamp(min=RAREST_DRAWN * shares.max())
+
+    def _unevenness(self, caution: float) -> Tensor:
+        """From 0 to 1: whether the predicted shares lie further from even ones than mistakes could have put them."""
+        confidence, shares, _ = self.running.split([1, self.classes, self.classes])
+        distance = (shares - 1 / self.classes).square().sum()
+        doubt = LEAST_UNEVENNESS + caution * min(1, self.classes / MANY_CLASSES) * (1 - confidence[0]) ** 2
+        return self.settings.follow_shares * distance**2 / (distance**2 + doubt**2)

@@ -42,6 +42,8 @@ class MethodSettings(CommonSettings):
     """The adaptive threshold is the target's mean confidence to the power of 1 − this. 0 suits a random start."""
     alignment: Annotated[float, Field(ge=0, le=1)] = 0.0
     """How far pseudo-labels are pulled towards even class shares: 0 not at all, 1 fully."""
+    follow_shares: bool = True
+    """Whether a target whose classes are clearly uneven has the sources drawn by its shares, and alignment fade."""
     balance_sources: bool = True
     """Whether the sources' class shares are kept out of the classifier, by adding their logarithm in its loss."""
 

@@ -4,6 +4,7 @@ A rehearsal has a process of its own, so a crash or a hang in it cannot harm the
 """
 
 import hashlib
+import inspect
 import os
 import signal
 import socket
@@ -21,6 +22,8 @@ from pydantic import BaseModel
 from ltc_scale.config.schema import Resolved, TrainSettings
 from ltc_scale.distributed.ranks import Ranks
 from ltc_scale.errors import SharedError, note
+from ltc_scale.method.outside import is_outside
+from ltc_scale.method.settings import method_class
 from ltc_scale.storage import cache_folder, write_whole
 
 COMMAND = [sys.executable, "-m", "ltc_scale.training.fast_path.trial"]
@@ -135,6 +138,8 @@ def _fingerprint(script: Script, device: torch.device) -> str:
         card = torch.cuda.get_device_properties(device)
         hardware = f"{card.name} {card.total_memory} {driver.read_text() if driver.exists() else ''}"
     software = [sys.version, torch.__version__, *map(version, ("ltc-scale", "deepspeed", "timm"))]
+    if is_outside(name := script.config.method.name):
+        software.append(inspect.getsource(sys.modules[method_class(name).__module__]))
     shape = script.model_dump_json(exclude={"config", "device"})
     settings = script.config.model_dump_json(include=SHAPING_KEYS)  # type: ignore[arg-type]
     return hashlib.sha256(repr((hardware, software, shape, settings)).encode()).hexdigest()[:20]

@@ -1,0 +1,96 @@
+"""The frozen stage's mathematics, on synthetic features."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ltc_scale.method.batch import Batch, Features, Layout
+from ltc_scale.method.ltc import target_graph
+from ltc_scale.method.ltc.frozen import FrozenLtC
+from ltc_scale.method.ltc.settings import MethodSettings
+
+CLASSES, WIDTH = 8, 48
+
+
+def beat():
+    pass
+
+
+def drawn(means, labels, noise=0.6):
+    values = means[labels] + noise * torch.randn(len(labels), WIDTH)
+    return Features(values.half(), labels, torch.zeros(len(labels), 16, dtype=torch.uint8))
+
+
+def adapted(source, target, labelled=(), **settings):
+    method, layout = FrozenLtC(WIDTH, CLASSES, 2, MethodSettings(**settings)), Layout(2, len(source.labels), ())
+    shown = torch.full_like(target.labels, -1)
+    shown[list(labelled)] = target.labels[list(labelled)]
+    method.study(domains := [source, target._replace(labels=shown)])
+    optimizer = torch.optim.Adam(method.parameters(), 3e-3)
+    for _ in range(60):
+        optimizer.zero_grad()
+        sum(method(Batch(source.values.float(), source.labels, layout), None).losses.values()).backward()
+        optimizer.step()
+    method.requires_grad_(False).adapt(domains, beat)
+    return method
+
+
+def accuracy(predictor, features):
+    return (predictor(features.values.float())[0].argmax(1) == features.labels).float().mean()
+
+
+@pytest.fixture
+def shifted():
+    """A source, and the class means of a target with a style of its own and a quirk to each class."""
+    torch.manual_seed(0)
+    means = 0.35 * torch.randn(CLASSES, WIDTH)
+    return drawn(means, torch.arange(400) % CLASSES), means + 0.6 * torch.randn(WIDTH) + 0.5 * torch.randn_like(means)
+
+
+@given(images=st.integers(1, 60), block=st.integers(1, 4000))
+def test_blocks_find_the_neighbours_that_the_whole_matrix_does(images, block):
+    points = F.normalize(torch.randn(images, 5, generator=torch.Generator().manual_seed(images)), dim=1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(target_graph, "BLOCK_ELEMENTS", block)
+        found = target_graph.nearest_images(points, beat)
+    expected = (points @ points.T).fill_diagonal_(-2).topk(min(target_graph.NEIGHBOURS, images - 1))
+    assert torch.equal(found.ends, expected.indices)
+
+
+@pytest.mark.parametrize("present", [CLASSES, 2])
+def test_the_graph_beats_the_classifier_whichever_classes_the_target_has(shifted, present):
+    source, means = shifted
+    target, new = (drawn(means, torch.arange(480) % present) for _ in range(2))
+    method = adapted(source, target)
+    alone = max(
+        accuracy(method.unadapted(), target), accuracy(adapted(source, target, graph=False).predictor(), target)
+    )
+    assert min(accuracy(method.predictor(), images) for images in (target, new)) > alone + 0.03
+
+
+def test_an_answer_does_not_depend_on_its_batch(shifted):
+    source, means = shifted
+    target, new = (drawn(means, torch.arange(80) % CLASSES) for _ in range(2))
+    predict, values = adapted(source, target).predictor(), torch.cat([target.values, new.values]).float()
+    singly = torch.cat([predict(row)[0] for row in values.split(1)])
+    torch.testing.assert_close(predict(values)[0].softmax(1), singly.softmax(1), atol=1e-4, rtol=0)
+
+
+def test_one_label_mends_a_group_that_was_taken_for_another_class():
+    torch.manual_seed(0)
+    means, labels = torch.randn(CLASSES, WIDTH), torch.arange(320) % CLASSES
+    moved = means.clone()
+    moved[0] = means[1] + torch.randn(WIDTH)
+    source, target = drawn(means, labels), drawn(moved, labels)
+    group = Features(*(tensor[labels == 0] for tensor in target))
+    assert accuracy(adapted(source, target).predictor(), group) < 0.2
+    assert accuracy(adapted(source, target, labelled=[0]).predictor(), target) > 0.97
+
+
+@pytest.mark.parametrize("images", [1, 2, 7])
+def test_a_target_of_very_few_images_gets_answers(shifted, images):
+    source, means = shifted
+    target = drawn(means, torch.arange(images))
+    assert adapted(source, target).predictor()(source.values.float())[0].isfinite().all()
