@@ -18,7 +18,9 @@ _ADDRESS_SPACE = re.compile(r"failed to map segment|can't start new thread")
 
 _TO_NEED_LESS = {
     **dict.fromkeys(["shard", "predict"], "Give fewer --workers"),
-    **dict.fromkeys(["train", "check", "demo"], "Lower train.batch_per_domain or data.image_size"),
+    **dict.fromkeys(
+        ["train", "check", "demo"], "Lower train.batch_per_domain or data.image_size, or set train.recompute=true"
+    ),
     "report": "Give fewer --images",
 }
 

@@ -62,7 +62,7 @@ def assign_roles(task: Task, holdout: float, *, reveal_target: bool = False) -> 
         )
     if task.target_labels:
         roles.notes.append(
-            f"{len(task.target_labels):,} images of {task.target} train with labels, and are not scored."
+            f"Images of {task.target} that train with labels, and are not scored: {len(task.target_labels):,}."
         )
     if (unknown := scored.labels >= len(task.classes)).any():
         names = some([order[label] for label in np.unique(scored.labels[unknown])])

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
@@ -80,6 +81,8 @@ def results(runs: list[Run]) -> Table:
 def settings(runs: list[Run]) -> Table:
     """Paths are left out: a page gets passed on."""
     values = [flat_values(run.config) for run in runs]
+    for each, key in product(values, ("data.target_labels", "model.pretrained", "model.start_from")):
+        each[key] = Path(each[key]).name if isinstance(each[key], str) else each[key]
     keys = dict.fromkeys(key for each in values for key in each if not key.startswith("monitoring."))
     return {
         key: [json.dumps(each.get(key, "–"), ensure_ascii=False).strip('"') for each in values]

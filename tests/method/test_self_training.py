@@ -34,7 +34,9 @@ def test_the_threshold_finds_the_confident_share_by_itself(classes, sharpness):
 @pytest.mark.parametrize(("alignment", "label"), [(0, 0), (0.5, 1)])
 def test_only_alignment_moves_a_near_tie_away_from_the_common_class(alignment, label):
     skewed, sources = torch.tensor([[0.9, 0.1]]), torch.arange(2)
-    labeller = settled_labeller(2, lambda count: skewed.repeat(count, 1), sources, alignment=alignment)
+    labeller = settled_labeller(
+        2, lambda count: skewed.repeat(count, 1), sources, alignment=alignment, follow_shares=False
+    )
     assert labeller(torch.tensor([[0.55, 0.45]]), sources).labels.item() == label
 
 

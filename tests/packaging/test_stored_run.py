@@ -1,6 +1,7 @@
 """What a release stored must open in every later one. Never remake a sample: add one for each new format version.
 
 run-v1 is an 8-step run on shards-v1 with a checkpoint at step 6. It began from mostly zero weights, so it packs small.
+run-v2 is a frozen run that started from it, with the target's one image labelled.
 """
 
 import json
@@ -13,6 +14,7 @@ import torch
 
 import ltc_scale
 from ltc_scale.cli import main
+from ltc_scale.config.loading import load_config
 from ltc_scale.config.schema import TrainSettings
 from ltc_scale.errors import UserError
 from ltc_scale.runs.cards import Result, RunCard
@@ -35,6 +37,25 @@ def test_the_stored_model_gives_the_answers_that_it_gave(run):
     model = ltc_scale.load_model(run / "model", device="cpu")
     assert model.classes == ["blue", "red"]
     torch.testing.assert_close(model.probabilities(PURE_COLOURS)[:, 0], CHANCE_OF_BLUE, atol=1e-4, rtol=0)
+
+
+def test_the_stored_frozen_run_gives_the_answers_that_it_gave(tmp_path):
+    with tarfile.open(STORED / "run-v2.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    model = ltc_scale.load_model(tmp_path, device="cpu")
+    unadapted = model.classifier.method.unadapted()(model.features(PURE_COLOURS))[0].softmax(1)
+    assert unadapted[:, 0].tolist() == pytest.approx([0.44249, 0.61719, 0.6208], abs=1e-3)
+    assert model.probabilities(PURE_COLOURS)[:, 0].tolist() == pytest.approx([0.07041, 0.79874, 0.22223], abs=1e-3)
+    assert Result.load(tmp_path).target_labels_used == len(model.card.labelled) == 1
+    assert (
+        main(["report", str(tmp_path), "--shards", str(STORED / "shards-v1"), "--out", str(tmp_path / "a.html")]) == 0
+    )
+
+
+def test_a_run_of_the_first_release_keeps_its_recipe_where_the_defaults_have_changed(run):
+    config = RunCard.load(run).fill_in(load_config(None))
+    assert (config.train.finetune, config.model.backbone) == (True, "digits_small")
+    assert (config.train.teaching, config.method.follow_shares, config.data.source_images) == (0, False, None)
 
 
 def test_the_stored_run_folder_is_read_whole(run, tmp_path):

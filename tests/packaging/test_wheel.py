@@ -26,7 +26,7 @@ def test_the_wheel_holds_its_data_and_runs_the_demo_outside_the_checkout(tmp_pat
     done = subprocess.run(demo, cwd=tmp_path, env=os.environ, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "synthetic" in done.stdout
-    assert re.search(r"sources only +[\d.]+%\n +adapted \(LtC-MSDA\) +[\d.]+%", done.stdout)
+    assert re.search(r"sources only +[\d.]+% of 20 images\n +adapted \(LtC-MSDA\) +[\d.]+%", done.stdout)
     result = Result.load(tmp_path / "runs/demo/ltc")
     assert (result.graph_nodes, result.ranks) == (2070, 2)
 

@@ -98,6 +98,6 @@ def test_a_presets_rate_belongs_to_its_kind_of_backbone(settings, rate):
 
 
 def test_a_transformer_drops_no_edge():
-    refuse_partial_patches(build_backbone("test_vit", 48), 48)
+    refuse_partial_patches(build_backbone("vit_tiny_patch16_224", 48), 48)
     with pytest.raises(UserError, match="48 or 64"):
-        refuse_partial_patches(build_backbone("test_vit", 56), 56)
+        refuse_partial_patches(build_backbone("vit_tiny_patch16_224", 56), 56)
