@@ -46,7 +46,8 @@ def suggest(arguments: argparse.Namespace) -> None:
         _refuse_to_lose_labels(arguments.out)  # The user may have saved it meanwhile.
     use = "`ltc-scale evaluate --labels`" if arguments.random else "`ltc-scale train` as data.target_labels"
     print(
-        f"Wrote {len(lines) - 1:,} of the target's images to {arguments.out}. Fill in its `label` column, and give it to {use}."
+        f"Wrote {len(lines) - 1:,} of the target's images to {arguments.out}. Fill in its `label` column, and "
+        f"give it to {use}."
     )
 
 

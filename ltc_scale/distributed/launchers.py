@@ -92,12 +92,22 @@ class StopRequest:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._note)
 
+    def release(self) -> None:
+        """Between stages there is no work to lose."""
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
     def _note(self, number: int, _: FrameType | None) -> None:
         # Being cancelled outranks the time limit's warning: a cancelled job must not requeue itself.
         if number != signal.SIGUSR1 or not self.signal:
             self.signal = number
 
 
-def exit_status(signals: set[int]) -> int:
-    others = signals - {signal.SIGUSR1}
-    return 128 + max(others) if others else TRY_AGAIN
+class Stopped(Exception):
+    """All ranks raise this at the same point, with their work saved."""
+
+    def __init__(self, signals: set[int], point: str) -> None:
+        names = ", ".join(signal.Signals(number).name for number in sorted(signals))
+        super().__init__(f"Stopped by {names} {point}. The same command resumes.")
+        others = signals - {signal.SIGUSR1}
+        self.status = 128 + max(others) if others else TRY_AGAIN

@@ -12,7 +12,7 @@ from ltc_scale.data.manifest import Manifest
 from ltc_scale.data.reader import ImageSet, open_split, scoring_split
 from ltc_scale.distributed.devices import device_for_inference
 from ltc_scale.errors import note
-from ltc_scale.inference.evaluation import all_features
+from ltc_scale.inference.evaluation import all_features, was_labelled
 from ltc_scale.inference.model import Model, load_model
 from ltc_scale.inference.scoring import probabilities
 from ltc_scale.report import summary
@@ -109,11 +109,18 @@ def _add_images(findings: Findings, run: Run, model: Model, images: dict[str, Im
     for source in sources:
         source_model = load_model(run.folder, device=model.device, domain=source)
         features[source] = all_features(source_model, images[source].select(slice(points)))
-    sample = (images[target].labelled() or images[target]).select(slice(limit))
+    labelled = images[target].labelled().select(slice(limit))
+    sample, scored = images[target].select(slice(limit)), labelled.select(~was_labelled(model, labelled))
     found = all_features(model, sample)
     features[target] = found[:points]
-    chances, choices = probabilities(model.classifier.predictor, found).topk(2)
-    findings.mistakes = mistakes(sample, model.classes, chances, choices)
+    chances = probabilities(model.classifier.predictor, found)
     grouped = model.classifier.method.points(found[:MOST_GROUPED])
-    findings.groups = target_groups(sample, model.classes, grouped, choices[:, 0])
+    findings.groups = target_groups(sample, model.classes, grouped, chances.argmax(1))
+    if not len(scored):
+        scored = sample.with_only_labels({})
+    elif (rows := sample.rows_of(scored)) is not None:
+        chances = chances[torch.from_numpy(rows)]
+    else:
+        chances = probabilities(model.classifier.predictor, all_features(model, scored))
+    findings.mistakes = mistakes(scored, model.classes, *chances.topk(2))
     findings.embedding = embedding({name: part.cpu().numpy() for name, part in features.items()}, findings.colours)

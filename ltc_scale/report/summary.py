@@ -96,8 +96,11 @@ def differences(table: Table) -> Table:
 
 
 def _method(run: Run) -> str:
-    warning = " (uses target labels)" * method_class(run.config.method.name).uses_target_labels
-    return f"{run.config.method.variant}{warning}, {run.config.model.backbone}"
+    leaks = run.result.uses_target_labels if run.result else method_class(run.config.method.name).uses_target_labels
+    backbone = run.config.model.backbone if run.config.train.finetune else f"{run.config.model.backbone}, frozen"
+    if run.result and run.config.train.finetune and not run.result.finetuned:
+        backbone = f"the frozen stage's model; fine-tuning {backbone}, which the curves show, was dropped"
+    return f"{run.config.method.variant}{' (uses target labels)' * leaks}, {backbone}"
 
 
 def _steps(run: Run) -> str:

@@ -14,6 +14,15 @@ from ltc_scale.text import some
 FIRST_RELEASE = "0.1.0"
 CHANGED_DEFAULTS = ("method.follow_shares",)
 """Since the first release. A run that it began keeps the values that it recorded."""
+OF_THE_TASK = (
+    "the data's",
+    "the target labels'",
+    "data.target ",
+    "data.sources",
+    "data.holdout",
+    "method.name",
+    "run.",
+)
 
 
 class Result(Document):
@@ -130,6 +139,10 @@ class RunCard(Document):
             key = "the weights file's checksum"
             old[key], new[key] = earlier.weights_checksum, self.weights_checksum
         return [f"{key} was {old[key]} and is now {new[key]}" for key in new if key in old and old[key] != new[key]]
+
+    def differences_of_task(self, earlier: "RunCard") -> list[str]:
+        """Those that keep one run's frozen stage from leading to the other's fine-tuning."""
+        return [line for line in self.differences(earlier) if line.startswith(OF_THE_TASK)]
 
     def _identity(self) -> dict[str, Any]:
         recipe = recipe_values(self.config)

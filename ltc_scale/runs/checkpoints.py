@@ -19,6 +19,7 @@ from torch import Tensor
 from ltc_scale.config.schema import TrainSettings
 from ltc_scale.errors import UserError, note
 from ltc_scale.method.scores import effective_classes
+from ltc_scale.runs.model import Learnt
 from ltc_scale.storage import DamagedError, Document
 
 TENSORS = "state.safetensors"
@@ -60,8 +61,8 @@ class CheckpointCard(Document):
     """The state of fp16's loss scaling; empty in any other precision."""
     source_shares: list[float] = []  # noqa: RUF012
     """Of the classes, as the sources are being drawn; empty for their own."""
-    start_knew_target: bool = False
-    """Whether the model that the run started from was trained on this target's labels."""
+    inherited: Learnt = Learnt()
+    """From the model that the run started from, which may move or go."""
     sha256: str = ""
     """Of the tensors' file, and then of the cursor."""
 

@@ -1,5 +1,6 @@
 """A run's folder: what lies where, and whose it is."""
 
+import filecmp
 import shutil
 from pathlib import Path
 
@@ -75,8 +76,11 @@ class RunFolder:
 
     def refuse_other_run(self, card: RunCard) -> RunCard | None:
         """Returns the card of the same run, if that has begun here."""
-        if (earlier := self.earlier_run()) and (changed := "; ".join(card.differences(earlier))):
-            raise UserError(f"{self.path} holds a different run: {changed}. Give another run.dir.")
+        changed = card.differences(earlier) if (earlier := self.earlier_run()) else []
+        if not earlier and (frozen := self.first_stage.earlier_run()):
+            changed = card.differences_of_task(frozen) if card.config.train.finetune else card.differences(frozen)
+        if changed:
+            raise UserError(f"{self.path} holds a different run: {'; '.join(changed)}. Give another run.dir.")
         return earlier
 
     def take_first_stage(self, *, with_history: bool) -> None:
@@ -87,6 +91,15 @@ class RunFolder:
             (copy := self.path / file.relative_to(stage.path)).parent.mkdir(exist_ok=True)
             write_whole(copy, file.read_bytes())
         shutil.rmtree(stage.path)
+
+    def is_taking_first_stage(self) -> bool:
+        """Whether all that is here of a model and a result is a copy of the first stage's."""
+        stage = self.first_stage
+        files = [file for file in (self.path / Result.FILE, *self.model.glob("[!.]*")) if file.exists()]
+        originals = [stage.path / file.relative_to(self.path) for file in files]
+        return bool(stage.result()) and all(
+            original.exists() and filecmp.cmp(file, original) for file, original in zip(files, originals, strict=True)
+        )
 
 
 def find_model(path: str | Path) -> Path:

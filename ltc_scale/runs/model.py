@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import ClassVar
 
 import safetensors.torch
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from torch import Tensor, nn
 
 from ltc_scale.backbones.build import build_backbone, trained_part
@@ -17,6 +17,14 @@ from ltc_scale.method.settings import BUILT_IN, AnyMethodSettings, CommonSetting
 from ltc_scale.storage import DamagedError, Document, write_whole
 
 WEIGHTS = "weights.safetensors"
+
+
+class Learnt(BaseModel):
+    """The labels that a backbone's weights were trained on."""
+
+    domains: list[str] = []
+    images: list[str] = []
+    """The digests of single target images."""
 
 
 class ModelCard(Document):
@@ -42,7 +50,16 @@ class ModelCard(Document):
     """Whether the backbone was left as it came, and the method learnt on its features."""
     labelled: list[str] = []  # noqa: RUF012
     """The digests of the target images whose labels it was given, which must not score it."""
+    inherited: Learnt = Learnt()
+    """From the model that its run started from."""
     weights_sha256: str = ""
+
+    def learnt(self) -> Learnt:
+        if self.frozen:
+            return self.inherited
+        knows_target = self.method.name in BUILT_IN and method_class(self.method.name).uses_target_labels
+        own = self.domains if knows_target else self.domains[:-1]
+        return Learnt(domains=sorted({*own, *self.inherited.domains}), images=self.labelled)
 
 
 def frozen_network(backbone: nn.Module, trained: nn.Module) -> nn.Module:

@@ -14,6 +14,7 @@ from ltc_scale.data.features import FeatureSource
 from ltc_scale.data.roles import Roles, assign_roles
 from ltc_scale.data.source import ImageSource, Source
 from ltc_scale.data.task import Task
+from ltc_scale.distributed.launchers import StopRequest
 from ltc_scale.distributed.ranks import Ranks
 from ltc_scale.errors import SharedError
 from ltc_scale.host import keep_freed_memory
@@ -22,7 +23,7 @@ from ltc_scale.runs.checkpoints import CheckpointCard, Cursor, restore
 from ltc_scale.training.earlier_model import first_backbone, start_head
 from ltc_scale.training.engine import start_engine
 from ltc_scale.training.fast_path.rehearsal import FastPath, Script, choose_path
-from ltc_scale.training.learner import Learner, WeightAverage, batch_layout, choose_precision, set_recomputation
+from ltc_scale.training.learner import Learner, WeightAverage, batch_layout, choose_precision, shape_backward_pass
 from ltc_scale.training.plan import Plan
 from ltc_scale.training.sources import open_source
 from ltc_scale.training.step import TrainingStep
@@ -80,7 +81,13 @@ def _named(part: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def assemble(
-    config: Resolved, task: Task, ranks: Ranks, *, resuming: bool = False, beat: Callable[[], None] = lambda: None
+    config: Resolved,
+    task: Task,
+    ranks: Ranks,
+    *,
+    resuming: bool = False,
+    beat: Callable[[], None] = lambda: None,
+    stop: StopRequest | None = None,
 ) -> Job:
     """Only the first rank reads pretrained weights: copy its tensors to the others."""
     data, train, classes = config.data, config.train, len(task.classes)
@@ -95,8 +102,8 @@ def assemble(
     backbone = ranks.together(lambda: first_backbone(config, with_weights))
     if not resuming:
         ranks.together(lambda: refuse_partial_patches(backbone, data.image_size))
-    ranks.together(lambda: set_recomputation(backbone, config))
-    source = open_source(config, roles, layout, backbone, ranks, beat)
+    ranks.together(lambda: shape_backward_pass(backbone, config))
+    source = open_source(config, roles, layout, backbone, ranks, beat, stop)
     precision, path = "float32", FastPath()
     if train.finetune:
         precision = choose_precision(train.precision, ranks)

@@ -9,11 +9,12 @@ from torch import nn
 from ltc_scale.backbones.build import Backbone, build_backbone
 from ltc_scale.config.schema import Config, Resolved
 from ltc_scale.data.reader import ImageSet
+from ltc_scale.data.roles import Roles
 from ltc_scale.errors import UserError
 from ltc_scale.inference.scoring import probabilities
 from ltc_scale.method.interface import Method
 from ltc_scale.runs.folder import find_model
-from ltc_scale.runs.model import WEIGHTS, ModelCard, read_model, read_weights
+from ltc_scale.runs.model import WEIGHTS, Learnt, ModelCard, read_model, read_weights
 from ltc_scale.text import name_key
 
 TAUGHT_SHARE = 0.6
@@ -75,12 +76,23 @@ def start_head(config: Resolved, method: Method, features: int, classes: list[st
                     weight[row] = found[earlier_row]
 
 
-def learnt_target_labels(config: Resolved, target: str) -> bool:
-    """Whether the weights that the run starts from were trained on this target as a source."""
-    if config.model.start_from is None:
-        return False
-    card = ModelCard.load(find_model(config.model.start_from))
-    return not card.frozen and target in card.domains[:-1]
+def inherited_labels(config: Resolved) -> Learnt:
+    start = config.model.start_from
+    return ModelCard.load(find_model(start)).learnt() if start else Learnt()
+
+
+def allow_for_inherited(inherited: Learnt, roles: Roles, target: str) -> None:
+    """Images whose labels the first weights have learnt do not score the run."""
+    if target in inherited.domains:
+        roles.notes.append(f"model.start_from was trained on {target}, and so has learnt its labels.")
+    if known := set(map(bytes.fromhex, inherited.images)):
+        scored = roles.scoring[-1]
+        learnt = np.array([digest in known for digest in scored.digests()], bool)
+        roles.scoring[-1] = scored.with_only_labels({}) if learnt.all() else scored.select(~learnt)
+        if learnt.any():
+            roles.notes.append(
+                f"Images whose labels model.start_from has learnt, and are not scored: {learnt.sum():,}."
+            )
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ from ltc_scale.config.schema import Resolved
 from ltc_scale.data.features import FeatureCache, digest_rows
 from ltc_scale.data.pipeline import Loader
 from ltc_scale.data.reader import ImageSet
+from ltc_scale.distributed.launchers import Stopped, StopRequest
 from ltc_scale.distributed.ranks import Ranks
 from ltc_scale.errors import UserError
 from ltc_scale.method.batch import Features
@@ -27,10 +28,17 @@ BATCH_PIXELS = {"cpu": 2**19, "cuda": 2**24}
 
 class FeaturePass:
     def __init__(
-        self, config: Resolved, backbone: Backbone, loader: Loader, ranks: Ranks, beat: Callable[[], None]
+        self,
+        config: Resolved,
+        backbone: Backbone,
+        loader: Loader,
+        ranks: Ranks,
+        beat: Callable[[], None],
+        stop: StopRequest | None,
     ) -> None:
         """Only the first rank's `backbone` needs the weights."""
         self.loader, self.ranks, self.beat, self.width = loader, ranks, beat, backbone.features
+        self.stop_signal = lambda: stop.signal if stop else 0
         self.network = copy.deepcopy(backbone.network).to(ranks.device).eval().requires_grad_(False)
         ranks.copy_from_first(self.network.state_dict().values())
         self.precision = choose_precision(config.train.precision, ranks)
@@ -59,6 +67,8 @@ class FeaturePass:
         quiet = not (ranks.is_first and new)
         with Progress(quiet).bar("Through the backbone", new // ranks.world) as bar:
             ranks.together(lambda: [self._add_new(*pair, found, bar.update) for pair in zip(own, digests, strict=True)])
+        if signals := set(ranks.gather(self.stop_signal())) - {0}:
+            raise Stopped(signals, "in the pass through the backbone")
         return [self._of_all_ranks(images, part, found) for images, part in zip(sets, digests, strict=True)]
 
     @torch.no_grad()
@@ -67,6 +77,8 @@ class FeaturePass:
         waiting, batches, saved_at = list(row_of), [], time.monotonic()
         size = max(1, BATCH_PIXELS[self.ranks.device.type] // self.loader.side**2)
         for pixels in self.loader.whole(images.select(np.array(list(row_of.values()), int)), size):
+            if self.stop_signal():
+                return
             with autocast(self.precision, pixels.device):
                 batches.append(self.network(pixels.to(self.dtype)).half())
             advance(len(pixels))

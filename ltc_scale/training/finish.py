@@ -11,7 +11,7 @@ from ltc_scale.errors import UserError
 from ltc_scale.metrics import RunFacts
 from ltc_scale.runs.cards import Result, RunCard
 from ltc_scale.runs.folder import RunFolder
-from ltc_scale.runs.model import ModelCard, frozen_network, save_model
+from ltc_scale.runs.model import Learnt, ModelCard, frozen_network, save_model
 from ltc_scale.training.assembly import Job
 from ltc_scale.training.guards import COLLAPSE_MIN_STEPS, collapse_error, compare_graphs, has_collapsed
 from ltc_scale.training.loop import Loop
@@ -25,6 +25,7 @@ FEWEST_JUDGED = 20
 def finish(loop: Loop, facts: RunFacts, folder: RunFolder) -> None:
     job, scores = loop.job, loop.scores or loop.evaluate()
     target, digests = job.task.target, compare_graphs(job.average.model.method, job.ranks)
+    inherited = loop.state.inherited
 
     frozen = job.ranks.on_first(folder.first_stage.result)
     # A model of a few steps, as in a trial of the set-up, is not expected to have learnt anything.
@@ -43,7 +44,7 @@ def finish(loop: Loop, facts: RunFacts, folder: RunFolder) -> None:
             method=facts.method,
             target=target,
             seed=job.config.run.seed,
-            uses_target_labels=job.source.layout.target_labels or job.roles.leaks or loop.state.start_knew_target,
+            uses_target_labels=job.source.layout.target_labels or job.roles.leaks or target in inherited.domains,
             target_accuracy=scores.accuracy.get(target),
             target_images=scores.images[target],
             source_accuracy={domain: value for domain, value in scores.accuracy.items() if domain != target},
@@ -75,7 +76,7 @@ def finish(loop: Loop, facts: RunFacts, folder: RunFolder) -> None:
             ):
                 print(f"\nFine-tuning lost {loss:.1f} points on held-out source images, so the frozen model is kept.")
                 return folder.take_first_stage(with_history=False)
-            save_job_model(job, folder.model)
+            save_job_model(job, folder.model, inherited)
             return result.save(folder.path)
         except OSError as error:
             raise UserError(
@@ -90,7 +91,8 @@ def _loss_on_sources(before: Result, after: Result) -> float:
     return fmean([before.source_accuracy[name] - after.source_accuracy[name] for name in scored] or [0])
 
 
-def save_job_model(job: Job, folder: Path) -> None:
+def save_job_model(job: Job, folder: Path, inherited: Learnt) -> None:
+    given = job.roles.training[-1].select(np.array(list(job.task.target_labels), int))
     card = ModelCard(
         classes=job.task.classes,
         domains=job.task.domains,
@@ -103,10 +105,8 @@ def save_job_model(job: Job, folder: Path) -> None:
         method=job.config.method,
         pixel_ranges={domain: job.task.manifest.ranges_of(domain) for domain in job.task.domains},
         frozen=not job.config.train.finetune,
-        labelled=[
-            digest.hex()
-            for digest in job.roles.training[-1].select(np.array(list(job.task.target_labels), int)).digests()
-        ],
+        labelled=list(dict.fromkeys([*(digest.hex() for digest in given.digests()), *inherited.images])),
+        inherited=inherited,
     )
     model = job.average.model
     network = frozen_network(job.backbone.network, model.backbone) if card.frozen else model.backbone

@@ -12,6 +12,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from ltc_scale.backbones.build import Backbone, trained_part
 from ltc_scale.backbones.domain_norm import split_batch_norm
 from ltc_scale.backbones.small_maps import speed_up_small_maps
+from ltc_scale.backbones.stages import fix_first_stages
 from ltc_scale.config.schema import Resolved
 from ltc_scale.distributed.ranks import Ranks
 from ltc_scale.errors import UserError
@@ -50,9 +51,12 @@ class Learner(nn.Module):
             return self.backbone(images).to(images.dtype)
 
 
-def set_recomputation(backbone: Backbone, config: Resolved) -> None:
-    """A frozen backbone has no backward pass. DomainBatchNorm keeps nothing in training, so it may run twice."""
-    if config.train.recompute and config.train.finetune:
+def shape_backward_pass(backbone: Backbone, config: Resolved) -> None:
+    """A frozen backbone has none. DomainBatchNorm keeps nothing in training, so it may run twice."""
+    if not config.train.finetune:
+        return
+    fix_first_stages(config.model.backbone, backbone.network, config.train.fixed_stages)
+    if config.train.recompute:
         try:
             cast(Any, backbone.network).set_grad_checkpointing(True)
         except (AttributeError, AssertionError):  # Those of timm's networks that cannot do it assert so.

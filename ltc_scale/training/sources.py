@@ -11,13 +11,20 @@ from ltc_scale.data.features import FeatureSource
 from ltc_scale.data.pipeline import MAX_THREADS, Loader
 from ltc_scale.data.roles import Roles
 from ltc_scale.data.source import ImageSource, Source
+from ltc_scale.distributed.launchers import StopRequest
 from ltc_scale.distributed.ranks import Ranks
 from ltc_scale.method.batch import Layout
 from ltc_scale.training.feature_pass import FeaturePass
 
 
 def open_source(
-    config: Resolved, roles: Roles, layout: Layout, backbone: Backbone, ranks: Ranks, beat: Callable[[], None]
+    config: Resolved,
+    roles: Roles,
+    layout: Layout,
+    backbone: Backbone,
+    ranks: Ranks,
+    beat: Callable[[], None],
+    stop: StopRequest | None,
 ) -> Source:
     data = config.data
     # On a GPU, a site's OMP_NUM_THREADS=1 must not starve the decoder.
@@ -31,6 +38,6 @@ def open_source(
     roles.training[:-1] = [images.first_of_each_class(data.source_images) for images in roles.training[:-1]]
     pairs = zip(roles.scoring, roles.training, strict=True)
     sets = [*roles.training, *(images for images, trained in pairs if trained.rows_of(images) is None)]
-    stored = list(zip(sets, FeaturePass(config, backbone, loader, ranks, beat)(sets), strict=True))
+    stored = list(zip(sets, FeaturePass(config, backbone, loader, ranks, beat, stop)(sets), strict=True))
     torch.manual_seed(config.run.seed)
     return FeatureSource(stored, layout, config.run.seed)

@@ -1,13 +1,11 @@
 """One stage of a run: resume or begin, train, and leave the model and the result."""
 
-import signal
-
 import torch
 
 from ltc_scale.config.schema import Resolved
 from ltc_scale.data.source import ImageSource, Taught
 from ltc_scale.data.task import Task
-from ltc_scale.distributed.launchers import StopRequest, exit_status
+from ltc_scale.distributed.launchers import Stopped, StopRequest
 from ltc_scale.distributed.ranks import Ranks
 from ltc_scale.distributed.watchdog import Watchdog
 from ltc_scale.method.scores import effective_classes
@@ -19,7 +17,7 @@ from ltc_scale.runs.checkpoints import CheckpointCard, Checkpoints
 from ltc_scale.runs.folder import RunFolder
 from ltc_scale.training.assembly import Job, assemble
 from ltc_scale.training.banner import banner, run_facts
-from ltc_scale.training.earlier_model import learnt_target_labels, taught_labels
+from ltc_scale.training.earlier_model import allow_for_inherited, inherited_labels, taught_labels
 from ltc_scale.training.evaluation import Evaluator
 from ltc_scale.training.finish import finish
 from ltc_scale.training.guards import GuardError
@@ -28,12 +26,11 @@ from ltc_scale.training.loop import Loop
 
 def train_stage(
     config: Resolved, folder: RunFolder, *, task: Task, ranks: Ranks, watchdog: Watchdog, stop: StopRequest
-) -> int:
-    """Returns the exit status."""
+) -> None:
     watchdog.allow(config.train.startup_timeout)
     checkpoints = Checkpoints(folder.checkpoints, config.train)
     newest = ranks.on_first(checkpoints.newest_whole)
-    job = assemble(config, task, ranks, resuming=newest is not None, beat=watchdog.beat)
+    job = assemble(config, task, ranks, resuming=newest is not None, beat=watchdog.beat, stop=stop)
     state = job.start_from(newest)
 
     _take_over(job, state, folder, resuming=newest is not None)
@@ -57,13 +54,9 @@ def train_stage(
         ranks.together(checkpoints.wait)
         if state.cursor.progress < 1:
             ending = "stopped"
-            if ranks.is_first:
-                names = ", ".join(signal.Signals(number).name for number in sorted(loop.signals))
-                print(f"\nStopped by {names} and saved at step {state.cursor.step:,}. The same command resumes.")
-            return exit_status(loop.signals)
+            raise Stopped(loop.signals, f"and saved at step {state.cursor.step:,}")
         finish(loop, facts, folder)
         ending = "finished"
-        return 0
     except GuardError as error:
         ending = error.ending
         raise
@@ -81,9 +74,8 @@ def _take_over(job: Job, state: CheckpointCard, folder: RunFolder, *, resuming: 
     config, ranks, first = job.config, job.ranks, folder.first_stage
     job.draw_sources_by(state.source_shares)
     if not resuming:
-        state.start_knew_target = ranks.on_first(lambda: learnt_target_labels(config, job.task.target))
-    if state.start_knew_target:
-        job.roles.notes.append(f"model.start_from had {job.task.target} as a source, and so has learnt its labels.")
+        state.inherited = ranks.on_first(lambda: inherited_labels(config))
+    ranks.together(lambda: allow_for_inherited(state.inherited, job.roles, job.task.target))
     if not (isinstance(job.source, ImageSource) and (frozen := ranks.on_first(first.result))):
         return
     state.health.expected_classes = effective_classes(torch.tensor(list(frozen.target_shares.values())))

@@ -87,6 +87,12 @@ def test_one_label_mends_a_group_that_was_taken_for_another_class():
     group = Features(*(tensor[labels == 0] for tensor in target))
     assert accuracy(adapted(source, target).predictor(), group) < 0.2
     assert accuracy(adapted(source, target, labelled=[0]).predictor(), target) > 0.97
+    method, hidden = adapted(source, target), torch.full_like(labels, -1)
+    fits = [
+        method.adapt([source, target._replace(labels=shown)], beat)
+        for shown in (hidden, hidden.put(labels[0], labels[0]))
+    ]
+    assert fits[0] == fits[1]
 
 
 @pytest.mark.parametrize("images", [1, 2, 7])

@@ -2,12 +2,14 @@
 
 import csv
 import json
+import operator
 import os
 import re
 import shutil
 import signal
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -21,8 +23,10 @@ from ltc_scale.data.features import FeatureCache
 from ltc_scale.data.manifest import Manifest
 from ltc_scale.data.reader import open_split
 from ltc_scale.data.source import ImageSource
+from ltc_scale.data.task import open_task
 from ltc_scale.method.ltc.frozen import FrozenLtC
 from ltc_scale.runs.cards import Result, RunCard
+from ltc_scale.runs.folder import RunFolder
 from ltc_scale.training import feature_pass, finish, stages
 from tests.conftest import CLASSES
 from tests.faults import injected
@@ -166,12 +170,60 @@ def test_the_frozen_model_serves_until_fine_tuning_has_finished(train, predict, 
         csv.writer(file).writerows([("path", "label"), ("train0.png", "across")])
     assert "Before adapting: " in command("evaluate", run, "--labels", labels).out
 
+    history = (run / "metrics.jsonl").read_bytes()
+    shutil.rmtree(run / "checkpoints")
+    (run / "model").rename(tmp_path / "moved")
+    assert "holds a finished run" in train(*settings, status=1)
+    assert (run / "metrics.jsonl").read_bytes() == history
+
 
 def test_fine_tuning_that_loses_on_the_sources_is_dropped(train, tmp_path):
     settings = ["train.finetune=auto", "train.batch_per_domain=4"]
     assert "frozen model is kept" in train(*settings, prepare=partial(fine_tuning_follows, -100, 0))
     assert not Result.load(tmp_path / "run").finetuned and ltc_scale.load_model(tmp_path / "run").card.frozen
     assert "already finished" in train(*settings)
+
+
+def collapsing(rank):
+    stages.FEWEST_IMAGES_PER_CLASS, finish.COLLAPSE_MIN_STEPS, finish.has_collapsed = 1, 0, lambda *_: True
+
+
+def test_fine_tuning_that_collapses_is_dropped(train, command, tmp_path):
+    assert "frozen model is kept" in train("train.finetune=auto", "train.batch_per_domain=4", prepare=collapsing)
+    command("report", tmp_path / "run", "--out", tmp_path / "report.html")
+    assert not Result.load(tmp_path / "run").finetuned and "was dropped" in (tmp_path / "report.html").read_text()
+
+
+def signalled_in(owner, name, number, rank):
+    function = getattr(owner or stages, name)
+    setattr(owner or stages, name, lambda *given: (os.kill(os.getpid(), number), function(*given))[1])
+
+
+def test_the_time_limit_stops_the_pass(train):
+    stopping = partial(signalled_in, FeatureCache, "add", signal.SIGUSR1)
+    assert "Stopped by SIGUSR1 in the pass" in train(prepare=stopping, status=75)
+    assert cached(train()) == 48
+
+
+def test_a_finished_first_stage_serves_no_other_task(train, tmp_path):
+    settings = ["train.finetune=auto", "train.batch_per_domain=4"]
+    train(*settings, prepare=partial(signalled_in, None, "_misfit", signal.SIGTERM), status=-signal.SIGTERM)
+    for other in [
+        ["data.target=blue"],
+        ["train.finetune=true", "run.seed=1"],
+        ["train.finetune=false", "train.steps=9"],
+    ]:
+        assert "holds a different run" in train(*settings, *other, status=1)
+    assert "features " not in train(*settings) and Result.load(tmp_path / "run").target == "red"
+
+
+@pytest.mark.parametrize(("agreement", "teaching"), [(0.79, 0), (0.81, 0.5)])
+def test_on_a_gpu_only_features_that_fit_teach(frozen_run, shards, tmp_path, agreement, teaching):
+    Result.load(frozen_run).model_copy(update={"agreement": agreement}).save(tmp_path)
+    ranks = SimpleNamespace(on_gpu=True, together=operator.call, on_first=operator.call)
+    given, fits = load_config(None), not stages._misfit(RunFolder(tmp_path), small_images=False)
+    tuning = stages._fine_tuning(given, resolve(given, True), open_task(shards, "red", None), ranks, False, fits)
+    assert (tuning.model.backbone, tuning.train.teaching) == ("dinov2_base", teaching)
 
 
 def print_target_labels(rank):

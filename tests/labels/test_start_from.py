@@ -42,6 +42,25 @@ def test_a_target_that_was_a_source_is_named_as_a_leak(run_command, finished_run
     assert Result.load(tmp_path / "run").uses_target_labels
 
 
+def test_learnt_labels_are_remembered_down_a_chain_of_starts(run_command, photos, tmp_path):
+    for number, file in enumerate(sorted(photos.glob("*/*"))):
+        (copy := tmp_path / "images" / "abc"[number % 3] / file.parent.name / file.name).parent.mkdir(0o777, True, True)
+        copy.write_bytes(file.read_bytes())
+    build_shards(tmp_path / "images", tmp_path / "shards", workers=1, quiet=True)
+    *others, given = sorted((tmp_path / "images/c").glob("*/*"))
+    (tmp_path / "labels.csv").write_text(f"path,label\n{given.name},{given.parent.name}\n")
+
+    def train(name, *settings):
+        run_command("train", f"data.shards={tmp_path / 'shards'}", *STILL, *settings, f"run.dir={tmp_path / name}")
+        return Result.load(tmp_path / name)
+
+    train("first", "data.target=c", "model.backbone=digits_small", f"data.target_labels={tmp_path / 'labels.csv'}")
+    second = train("second", "data.target=c", "data.sources=a", f"model.start_from={tmp_path / 'first'}")
+    assert (second.target_images, second.uses_target_labels) == (len(others), False)
+    assert train("third", "data.target=b", f"model.start_from={tmp_path / 'second'}").uses_target_labels
+    assert ModelCard.load(tmp_path / "third/model").labelled == ModelCard.load(tmp_path / "first/model").labelled != []
+
+
 @pytest.mark.parametrize(
     ("setting", "message"), [("model.backbone=resnet18", "is a digits_small"), ("model.start_from=none", "no model in")]
 )

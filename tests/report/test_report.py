@@ -107,6 +107,14 @@ def test_a_target_without_labels_shows_where_the_model_hesitates(copy, report, m
     assert "hesitates between" in page.text and EMBEDDING in page.pictures
 
 
+def test_groups_come_from_all_of_a_partly_labelled_target(copy, report, make_shards, tmp_path):
+    run, partly = copy("run"), make_shards(tmp_path / "partly", lambda number, name: name if number < 5 else None)
+    edit(run / "run.json", lambda card: card.update(data_checksum=Manifest.load(partly).checksum()))
+    report(run, "--shards", partly)
+    groups = (tmp_path / "report.html").read_text().partition('id="groups"')[2]
+    assert sum(map(int, re.findall(r"% of (\d+) image", groups))) == 23
+
+
 def test_a_failure_leaves_the_earlier_page(copy, tmp_path, capsys):
     run, out = copy("run"), tmp_path / "report.html"
     out.write_text("earlier")

@@ -119,6 +119,9 @@ class FrozenLtC(Method):
         if not self.settings.graph:
             self._find_target_centre(units, lambda chances: chances)
             return {}
+        # Labels that mend whole groups would pass for a poor fit, and lower the confidence as the accuracy rises.
+        unlabelled = [*domains[:-1], target._replace(labels=torch.full_like(target.labels, -1))]
+        without_labels = self.adapt(unlabelled, beat) if (target.labels >= 0).any() else {}
         first_graph = symmetric_adjacency(nearest_images(F.normalize(units - units.mean(0), dim=1), beat))
         given = partial(_with_given_labels, target.labels)
         rough = self._find_target_centre(units, lambda chances: spread(first_graph, given(chances), FIRST_TRUST))
@@ -131,12 +134,12 @@ class FrozenLtC(Method):
         chances = F.normalize(given(chances), p=1, dim=1)
 
         answers = chances.argmax(1)
-        agreement = (answers == own.argmax(1)).float().mean()
+        agreement = without_labels.get("agreement", float((answers == own.argmax(1)).float().mean()))
         among_neighbours = (answers[edges.ends] == answers[:, None]).float().mean().nan_to_num(1)
         head.temperature.copy_(_temperature((chances + FLOOR).log(), (agreement + among_neighbours) / 2))
         head.memory.keep(target, (chances + FLOOR).log())
         self._fill_graph(domains, centred, answers)
-        return {"agreement": float(agreement)}
+        return {"agreement": agreement}
 
     def predictor(self, domain: int = -1) -> Predictor:
         head, domain = self.head, domain % self.domains

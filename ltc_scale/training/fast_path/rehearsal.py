@@ -34,7 +34,7 @@ SHAPING_KEYS = {
     "data": {"image_size"},
     "model": {"backbone", "batch_norm"},
     "method": True,
-    "train": {"batch_per_domain", "optimizer", "clip_norm", "rehearsal_timeout", *MEMORY_KEYS},
+    "train": {"batch_per_domain", "fixed_stages", "optimizer", "clip_norm", "rehearsal_timeout", *MEMORY_KEYS},
 }
 """The settings that decide which kernels a step runs, and the time that it is given."""
 SENT_FROM_OUTSIDE = ("SIGTERM", "SIGINT", "SIGUSR1")

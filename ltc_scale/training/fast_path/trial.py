@@ -19,7 +19,7 @@ from ltc_scale.host import explain_lack_of_memory
 from ltc_scale.metrics.recorder import Notes
 from ltc_scale.training.engine import start_engine
 from ltc_scale.training.fast_path.rehearsal import FastPath, Script
-from ltc_scale.training.learner import Learner, batch_layout, set_recomputation
+from ltc_scale.training.learner import Learner, batch_layout, shape_backward_pass
 from ltc_scale.training.step import TrainingStep
 
 STEPS = 3
@@ -55,7 +55,7 @@ def _trace(script: Script, path: FastPath, rounding: float = 0) -> dict[str, Ten
     for name, weight in backbone.network.named_parameters():
         if weight.ndim == 1 and not name.endswith("bias") and weight.abs().max() < 0.01:
             nn.init.constant_(weight, 0.1)  # Residual branches start switched off, which would hide their faults.
-    set_recomputation(backbone, config)
+    shape_backward_pass(backbone, config)
     learner = Learner(backbone, script.classes, layout, config, script.precision)
     engine = start_engine(learner, config.train, 1.0, device)
     # The method makes hard choices, which would blow up the backbone's rounding. So it gets the same features on
