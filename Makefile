@@ -28,6 +28,7 @@ test-cluster: install
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.time_to_accuracy)
 
 gpu-check: install
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)

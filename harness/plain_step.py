@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from harness.dense_head import DenseHead
 from ltc_scale.backbones.build import build_backbone
+from ltc_scale.backbones.stages import fix_first_stages
 from ltc_scale.config.schema import Resolved
 from ltc_scale.data.task import Task
 from ltc_scale.distributed.ranks import Ranks
@@ -44,6 +45,7 @@ class PlainLearner(nn.Module):
     def __init__(self, config: Resolved, task: Task, style: Style) -> None:
         super().__init__()
         backbone, domains = build_backbone(config.model.backbone, config.data.image_size), len(task.domains)
+        fix_first_stages(config.model.backbone, backbone.network, config.train.fixed_stages)
         self.backbone, self.style, self.shares = (
             backbone.network,
             style,

@@ -7,7 +7,7 @@ from ltc_scale.errors import UserError
 
 
 def fix_first_stages(name: str, network: nn.Module, count: int) -> None:
-    """Stages are timm's: a ResNet has its stem and four more, and a transformer its embedding and each block."""
+    """Stages are timm's coarse groups of weights."""
     if not count:
         return
     matcher = getattr(network, "group_matcher", None)

@@ -35,7 +35,6 @@ def resolve(config: Config, gpu: bool, *, small_images: bool = False) -> Resolve
     choose(data, "mirror", not digits)
     choose(data, "source_images", None if gpu or finetune else 64)
     choose(train, "teaching", 0.0)
-    choose(train, "fixed_stages", 0)
     choose(train, "batch_per_domain", 16 if finetune else 128)
     choose(train, "max_steps", None if train.epochs != "auto" else 50_000 if gpu and finetune else 2000)
     choose(train, "epochs", 5.0 if finetune and not gpu else 20.0)

@@ -72,10 +72,11 @@ class TrainSettings(Section, Generic[Auto]):
     length or a rate makes `true` the default."""
     teaching: Auto | Annotated[float, Field(ge=0, le=1)] = AUTO
     """The share of fine-tuning in which the frozen stage's surest answers serve as target labels. Above 0, that stage
-    comes first. `auto` is 0.5 when `finetune=auto` goes on with the same backbone, and otherwise 0."""
-    fixed_stages: Auto | NonNegativeInt = AUTO
-    """The backbone's first stages that fine-tuning leaves as they are, which spares their backward pass. `auto` is the
-    stem and the next stage of a pretrained ResNet, and otherwise none."""
+    comes first. `auto` is 0.5 when `finetune=auto` goes on with a backbone whose frozen features fit, and
+    otherwise 0: a poor teacher does harm."""
+    fixed_stages: NonNegativeInt = 0
+    """The backbone's first stages that fine-tuning leaves as they are, which spares their backward pass. A ResNet has
+    its stem and four more, and a transformer its embedding and each block."""
     batch_per_domain: Auto | Annotated[int, Field(ge=2, le=8192)] = AUTO
     """Images of each domain, on each rank, in a batch. `auto` is 16, or 128 on a frozen backbone."""
     accumulate: Annotated[int, Field(ge=1, le=1024)] = 1

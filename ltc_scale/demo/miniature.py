@@ -20,16 +20,16 @@ CLASSES = 345
 SIDE, GLYPH_HEIGHT, GLYPH_WIDTH = 32, 18, 8
 
 
-def miniature(train_images: int = 8000, test_images: int = 2000) -> Catalogue:
+def miniature(train_images: int = 8000, test_images: int = 2000, classes: int = CLASSES) -> Catalogue:
     """The counts are for each domain."""
     random, digits = np.random.default_rng(0), load_digits()
     # The outer columns of the 8 × 8 scans are all but blank.
     glyphs = ndimage.zoom(digits.images[:, :, 1:-1] / 16, (1, GLYPH_HEIGHT / 8, GLYPH_WIDTH / 6), order=1)
     is_test = np.arange(len(glyphs)) >= 0.8 * len(glyphs)
-    numbers = random.choice(1000, CLASSES, replace=False)
+    numbers = random.choice(1000, classes, replace=False)
     catalogue = Catalogue()
     for domain, style in STYLES.items():
-        shares = random.lognormal(sigma=0.5, size=CLASSES)
+        shares = random.lognormal(sigma=0.5, size=classes)
         for split, count, usable in [("train", train_images, ~is_test), ("test", test_images, is_test)]:
             drawn = random.choice(numbers, count, p=shares / shares.sum())
             by_digit = [glyphs[usable & (digits.target == digit)] for digit in range(10)]

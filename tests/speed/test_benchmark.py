@@ -1,5 +1,6 @@
 import json
 
+from benchmarks import time_to_accuracy
 from benchmarks.speed.__main__ import main
 
 
@@ -26,3 +27,9 @@ def test_the_benchmark_measures_every_contender_and_leaves_only_its_figures(rank
     precisions = [workload["contenders"][name]["notes"][0] for name in ("ours", "tuned_pytorch")]
     assert precisions[0] == precisions[1]
     assert list(out.parent.iterdir()) == [out]
+
+
+def test_time_to_accuracy_ends_at_the_first_length_that_reaches_the_goal(tiny, capsys):
+    time_to_accuracy.main([*tiny, "--recipe=papers_losses", "--goal=1", "--steps=9", "--steps=3"])
+    name, seconds, _, steps, accuracy = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
+    assert (name, steps) == ("`papers_losses`", "3") and "over" not in seconds and accuracy.endswith("% of 23")

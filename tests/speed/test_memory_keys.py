@@ -1,4 +1,4 @@
-"""`train.zero`, `train.accumulate` and `train.recompute`, a step at a time."""
+"""`train.zero`, `train.accumulate`, `train.recompute` and `train.fixed_stages`, a step at a time."""
 
 import os
 from functools import partial
@@ -131,6 +131,24 @@ def test_recomputing_keeps_less_and_changes_no_gradient_or_statistic(make_job):
     (plain, plain_kept), (recomputed, kept) = run(), run("train.recompute=true")
     torch.testing.assert_close(recomputed, plain, rtol=1e-5, atol=1e-7)
     assert kept < plain_kept - 50
+
+
+@pytest.mark.parametrize("keys", [[], ["train.zero=2", "train.recompute=true"]])
+def test_fixed_stages_stay_as_they_are_and_the_rest_get_the_same_gradients(make_job, keys):
+    whole, job = make_job(*RESNET), make_job(*RESNET, "train.fixed_stages=2", *keys)
+    before = {name: weight.clone() for name, weight in job.learner.backbone.named_parameters()}
+    for each in (whole, job):
+        each.config.train.clip_norm = 0
+    (_, expected), (_, found) = take_step(whole, 1.0), take_step(job, 1.0)
+    torch.testing.assert_close(found, {name: expected[name] for name in found})
+    moved = {name.split(".")[0] for name, now in job.learner.backbone.named_parameters() if (now != before[name]).any()}
+    assert moved == {"layer2", "layer3", "layer4"}
+
+
+@pytest.mark.parametrize(("settings", "most"), [(RESNET, 4), ((), 0)])
+def test_fixing_every_stage_is_refused(make_job, settings, most):
+    with pytest.raises(UserError, match=f"train.fixed_stages to at most {most}"):
+        make_job(*settings, "train.fixed_stages=5")
 
 
 def test_a_backbone_that_cannot_recompute_is_refused(make_job):
