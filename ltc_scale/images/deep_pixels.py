@@ -19,6 +19,9 @@ STRAY_IMAGES = 0.01
 """These shares may lie outside a range at either end, so that hot pixels or an odd file do not darken all the rest."""
 NARROW = 1 / 8
 """Values that fill less of their bit depth than this, as a thermal camera's do, get just the range that they span."""
+NO_DATA = (-999, -9999, -99999, -32767, -32768)
+NO_DATA_BEYOND = 1e30
+"""Rasters mark missing pixels with one of those values, or with a float near the end of its range."""
 
 
 class Extent(NamedTuple):
@@ -63,7 +66,12 @@ def kind_of(image: Image.Image) -> Kind:
 
 
 def extent(kind: Kind, values: np.ndarray) -> Extent:
-    return Extent(kind, _inner(values.ravel(), STRAY_PIXELS), -_inner(-values.ravel(), STRAY_PIXELS))
+    values = values.ravel()
+    if values.min() <= max(NO_DATA) or values.max() > NO_DATA_BEYOND:
+        values = values[~np.isin(values, NO_DATA) & (np.abs(values) <= NO_DATA_BEYOND)]
+    if not len(values):
+        return Extent(kind, np.inf, -np.inf)
+    return Extent(kind, _inner(values, STRAY_PIXELS), -_inner(-values, STRAY_PIXELS))
 
 
 def _inner(values: np.ndarray, stray_share: float) -> float:
@@ -94,7 +102,7 @@ def eight_bit(image: Image.Image, values: np.ndarray, pixel_range: PixelRange) -
     black, white = pixel_range
     if values.ndim == 3 and pixel_range == FULL_RANGES["integer"]:
         return image  # Pillow's high bytes.
-    scaled = Image.fromarray(np.rint((values - black) * (255 / (white - black))).clip(0, 255).astype(np.uint8))
+    scaled = Image.fromarray(np.rint((values.clip(black, white) - black) * (255 / (white - black))).astype(np.uint8))
     if image.mode == "RGBA":
         scaled.putalpha(image.getchannel("A"))
     elif "transparency" in image.info:

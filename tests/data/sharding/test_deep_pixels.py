@@ -100,6 +100,15 @@ def test_a_range_holds_the_values_and_they_fill_an_eighth_of_it(kind, values):
     assert len(set(values)) == 1 or 8 * (max(values) - min(values)) >= white - black
 
 
+@pytest.mark.parametrize("marker", [-9999, np.finfo(np.float32).min])
+def test_pixels_marked_as_missing_are_black_and_leave_the_range_alone(marker, source, shard, out, read_back):
+    bordered, empty = np.float32(np.where(RAMP < 32, marker, RAMP / 255)), np.full((4, 4), marker, np.float32)
+    write(source, {"a/cat/1.tif": encoded(bordered, "TIFF"), "a/cat/2.tif": encoded(empty, "TIFF")})
+    shard()
+    stored = {path: np.asarray(open_image(image))[..., 0] for path, _, image in read_back(out)["a", "train"]}
+    assert np.array_equal(stored["a/cat/1.tif"], RAMP * (RAMP >= 32)) and not stored["a/cat/2.tif"].any()
+
+
 def test_a_white_shape_with_a_dark_outline_still_lies_on_white():
     layer = np.zeros((16, 16, 4), np.uint8)
     layer[4:12, 4:12, 3] = layer[5:11, 5:11, :3] = 255
