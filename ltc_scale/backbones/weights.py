@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -20,11 +20,16 @@ from ltc_scale.errors import UserError, note
 from ltc_scale.text import some
 
 MAX_NESTING = 4
-CLASSIFIERS = ("fc", "head", "head_dist", "heads", "classifier", "linear", "logits", "last_linear")
+MAX_STAND_INS = 200
+PROJECTORS = ("projection_head", "projection", "projector", "predictor", "prototypes")
+"""The heads of self-supervised training."""
+CLASSIFIERS = ("fc", "head", "head_dist", "heads", "classifier", "linear", "logits", "last_linear", *PROJECTORS)
 PREFERRED_COPIES = ("ema", "teacher", "encoder_q", "base_encoder", "online", "state_dict", "model")
 """Where a checkpoint holds the backbone more than once, the copy whose prefix has the first of these words is used."""
 _OUR_CARDS = {"weights.safetensors": "model.json", "state.safetensors": "checkpoint.json"}
 _TRANSFORMERS_KEY = re.compile(r"(^|\.)(embeddings\.(patch_embeddings?|cls_token)|embedder\.embedder)\b")
+_UNKNOWN_GLOBAL = re.compile(r"Unsupported global: GLOBAL (\S+)")
+_FILLED_STAND_IN = re.compile(r"Can only (SETITEM|append|extend).*? got <class '[\w.]*Skipped (\S+)'>", re.S)
 _SAVE_STATE = "Where it can be loaded, save its state dict with torch.save(model.state_dict(), FILE), and give that."
 
 
@@ -108,8 +113,8 @@ def _account_for(
     }
     if found := "; ".join(f"{fault} {some(keys, 3)}" for fault, keys in faults.items() if keys):
         raise UserError(
-            f"{path} does not hold weights for {name}: {found}. Give the whole state dict of this backbone, "
-            "or set model.backbone to the one that the file is of."
+            f"{path} does not hold weights for {name}: {found}. Give the state dict of this backbone, whole and "
+            "with nothing but a classifier beside it, or set model.backbone to the one that the file is of."
         )
     return spare
 
@@ -173,10 +178,8 @@ def _read(path: Path) -> object:
     if not is_zip and not start.startswith(b"\x80"):
         raise UserError(f"{path} does not hold weights: it is neither safetensors nor torch's. Give the right file.")
     try:
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else ["argparse.Namespace"]
-        stand_ins: list[Any] = [(type("Skipped", (_Skipped,), {}), name) for name in names]
-        with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, map_location="cpu", weights_only=True)
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
+        content = _load_with_stand_ins(path, names)
     except (UnpicklingError, ValueError):
         raise UserError(
             f"{path} is a pickled whole model, or holds other objects that only running code can load. {_SAVE_STATE}"
@@ -184,6 +187,32 @@ def _read(path: Path) -> object:
     if any(name.startswith("torch.nn.") for name in names) and not any(group for _, group in _tensor_groups(content)):
         raise UserError(f"{path} is a pickled whole model, and loading it would run code. {_SAVE_STATE}")
     return content
+
+
+def _load_with_stand_ins(path: Path, names: list[str]) -> object:
+    """By torch's restricted unpickler, whose errors tell which further objects there are, and which are containers.
+
+    Adds those objects' names to `names`."""
+    containers: dict[str, type] = {}
+    while True:
+        stand_ins: list[Any] = [(_stand_in(name, containers.get(name)), name) for name in names]
+        try:
+            with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
+                return torch.load(path, map_location="cpu", weights_only=True)
+        except UnpicklingError as error:
+            unknown, filled = _UNKNOWN_GLOBAL.search(str(error)), _FILLED_STAND_IN.search(str(error))
+            if len(names) + len(containers) > MAX_STAND_INS:
+                raise
+            if unknown and unknown[1] not in names:
+                names += [unknown[1], f"builtins.{unknown[1]}"]  # The error leaves that module out.
+            elif filled and filled[2] not in containers:
+                containers[filled[2]] = OrderedDict if filled[1] == "SETITEM" else list
+            else:
+                raise
+
+
+def _stand_in(name: str, container: type | None) -> type:
+    return type(f"Skipped {name}", (_Skipped,), {"__new__": lambda *_: container()} if container else {})
 
 
 def _ours(path: Path) -> UserError:

@@ -1,5 +1,6 @@
 import argparse
 import os
+from collections import defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +45,16 @@ def without(word, state):
     return {key: tensor for key, tensor in state.items() if word not in key}
 
 
+class Settings(dict):
+    def __init__(self, **values):
+        super().__init__(values)
+        self.__dict__.update(values)
+
+
 WHOLE = {
+    "swav": lambda s: under(
+        "module.", s | dict.fromkeys(["projection_head.0.bias", "prototypes.weight"], torch.ones(1))
+    ),
     "lightning": lambda s: {
         "state_dict": under("model.", s),
         "hyper_parameters": {"root": Path(), "lr": np.float64(1)},
@@ -63,6 +73,13 @@ WHOLE = {
 @pytest.mark.parametrize("kind", WHOLE)
 def test_a_file_that_holds_the_whole_backbone_loads_equal_to_its_source(kind, state, load):
     torch.testing.assert_close(load(WHOLE[kind](state)), without("fc.", state), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_containers_and_numbers_of_other_libraries_are_passed_over(zipped, state, load):
+    history = defaultdict(list, loss=deque([1.0, 2.0]))
+    content = Settings(model=state, history=history, best={np.int64(3): np.float64(0.3)}, config=Settings(lr=1))
+    torch.testing.assert_close(load(content, _use_new_zipfile_serialization=zipped), without("fc.", state))
 
 
 @settings(max_examples=8)
