@@ -47,7 +47,7 @@ def sweep_arguments(parser: argparse.ArgumentParser) -> None:
 def sweep(arguments: argparse.Namespace) -> None:
     """Train targets × seeds × settings, and write their table. The same command again resumes the sweep."""
     from ltc_scale.sweep.launching import submit, train_locally
-    from ltc_scale.sweep.plan import adopt, locked, plan_runs, write_configs
+    from ltc_scale.sweep.plan import adopt, locked, plan_runs, refuse_missing_models, write_configs
 
     if arguments.jobs is not None and not 1 <= arguments.jobs <= MAX_JOBS:
         raise UserError(f"--jobs is {arguments.jobs}. Give a number from 1 to {MAX_JOBS:,}.")
@@ -60,6 +60,8 @@ def sweep(arguments: argparse.Namespace) -> None:
     runs = plan_runs(sweep, arguments.overrides, out)
     # Seed by seed, so that a sweep cut short has a value in every cell.
     pending = sorted((each for each in runs if not each.result()), key=lambda each: sweep.seeds.index(each.seed))
+    if not arguments.table_only:
+        refuse_missing_models(pending)
     if arguments.dry_run:
         print(*(each.folder for each in pending), f"{len(pending)} of {len(runs)} runs are still to train.", sep="\n")
         return
@@ -103,15 +105,15 @@ def _summarise(title: str, runs: list["Run"], out: Path, arguments: argparse.Nam
 
 def _sweep(arguments: argparse.Namespace) -> "Sweep":
     from ltc_scale.sweep.definition import Sweep, read_sweep
+    from ltc_scale.sweep.plan import vary_rows
 
-    sweep = read_sweep(arguments.config) if arguments.config else Sweep()
+    given = {key: value for key in ("targets", "seeds", "base") if (value := getattr(arguments, key))}
+    sweep = (read_sweep(arguments.config) if arguments.config else Sweep()).model_copy(update=given)
     for key, _, values in (text.partition("=") for text in arguments.vary):
         if not values:
             raise UserError(f"--vary {key} has no values. Write it as --vary method.graph=true,false.")
-        for row in sweep.rows:
-            row.vary[key] = list(split_names(values))
-    given = {key: value for key in ("targets", "seeds", "base") if (value := getattr(arguments, key))}
-    return sweep.model_copy(update=given)
+        vary_rows(sweep, key, list(split_names(values)))
+    return sweep
 
 
 def _words(arguments: argparse.Namespace, out: Path) -> list[str]:

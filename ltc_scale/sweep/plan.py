@@ -10,6 +10,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ltc_scale.backbones.names import DIGIT_NETWORKS, TIMM_NAMES
 from ltc_scale.config.automatic import resolve
 from ltc_scale.config.loading import flat_values, load_config, read_json
 from ltc_scale.config.schema import Config
@@ -122,12 +123,7 @@ def _runs_of(row: Row, sweep: Sweep, given: Sequence[str], targets: list[str], o
 def _altered(row: Row, sweep: Sweep, given: Sequence[str], as_written: Config, config: Config) -> tuple[str, ...]:
     """A row's name speaks of its method, of the keys that tell it from other rows, and of its own base's model."""
     telling = {key for each in sweep.rows for key in each.set}
-    method = as_written.method.name
-    if config.method.name != method and ("method.name" in telling or name_key(method) in name_key(row.name)):
-        raise UserError(
-            f"method.name={config.method.name} would change the method of the row '{row.name}', which is {method}. "
-            "Leave it out, or sweep over a preset with --vary method.name=A,B."
-        )
+    _refuse_other_method(row, sweep, as_written.method.name, config.method.name)
     before, after = flat_values(as_written), flat_values(config)
     sections = ("method.", "model.") if row.base else ("method.",)
     return tuple(
@@ -135,6 +131,38 @@ def _altered(row: Row, sweep: Sweep, given: Sequence[str], as_written: Config, c
         for key, override in {_key(override): override for override in given}.items()
         if before.get(key) != after.get(key) and (key in telling or key.startswith(sections))
     )
+
+
+def _refuse_other_method(row: Row, sweep: Sweep, method: str, given: str) -> None:
+    compares_methods = any("method.name" in each.set for each in sweep.rows)
+    if given != method and (compares_methods or name_key(method) in name_key(row.name)):
+        raise UserError(
+            f"method.name={given} would change the method of the row '{row.name}', which is {method}. "
+            "Leave it out, or sweep over a preset with --vary method.name=A,B."
+        )
+
+
+def vary_rows(sweep: Sweep, key: str, values: list[str]) -> None:
+    """Repeat every row for the command line's values."""
+    for row in sweep.rows:
+        if row.name and key == "method.name":
+            method = load_config(row.base or sweep.base, _overrides(sweep.set | row.set)).method.name
+            for value in values:
+                _refuse_other_method(row, sweep, method, value)
+        row.vary[key] = values
+
+
+def refuse_missing_models(runs: list[Run]) -> None:
+    """A run that has begun has its weights in its checkpoint. The imports take seconds, so they wait for a need."""
+    for model in (run.config.model for run in runs if not RunFolder(run.folder).earlier_run()):
+        if isinstance(model.pretrained, Path):
+            from ltc_scale.backbones.weights import refuse_unless_weights_file
+
+            refuse_unless_weights_file(model.backbone, model.pretrained)
+        if model.backbone not in ("auto", "alexnet", *DIGIT_NETWORKS, *TIMM_NAMES):
+            from ltc_scale.backbones.build import check_timm_name
+
+            check_timm_name(model.backbone)
 
 
 def _run_folder(line: Path, target: str, seed: int, domains: list[str]) -> Path:

@@ -47,8 +47,8 @@ def table_of(runs: list[Run], measure: Callable[[Result], float | None]) -> Tabl
     """A seed counts in the average only if it has a result on every target: else the easy ones would flatter it."""
     targets, seeds = dict.fromkeys(run.target for run in runs), dict.fromkeys(run.seed for run in runs)
     measured: dict[str, dict[tuple[str, int], float]] = defaultdict(dict)
-    for run in runs:
-        line, result = measured[line_name(run)], run.result()
+    for run, name in zip(runs, line_names(runs), strict=True):
+        line, result = measured[name], run.result()
         if result and (value := measure(result)) is not None:
             line[run.target, run.seed] = value
     table: Table = {}
@@ -64,8 +64,15 @@ def table_of(runs: list[Run], measure: Callable[[Result], float | None]) -> Tabl
     return table
 
 
-def line_name(run: Run) -> str:
-    return run.setting.title + " (uses target labels)" * method_class(run.config.method.name).uses_target_labels
+def line_names(runs: list[Run]) -> list[str]:
+    """For each run. A line is marked if any of its runs has used the target's labels, or is going to."""
+    marked = {
+        run.setting.title
+        for run in runs
+        if method_class(run.config.method.name).uses_target_labels
+        or ((result := run.result()) and result.uses_target_labels)
+    }
+    return [run.setting.title + " (uses target labels)" * (run.setting.title in marked) for run in runs]
 
 
 def table_files(title: str, overrides: list[str], runs: list[Run]) -> dict[str, bytes]:
@@ -119,10 +126,10 @@ def _run_rows(runs: list[Run]) -> Iterator[list[Cell]]:
     figures = list(map(_last_figures, runs))
     names = dict.fromkeys(name for each in figures for name in each)
     yield ["setting", "target", "seed", *measures, *names, "folder"]
-    for run, last in zip(runs, figures, strict=True):
+    for run, line, last in zip(runs, line_names(runs), figures, strict=True):
         result = run.result()
         numbers = [*(getattr(result, key, None) for key in measures), *map(last.get, names)]
-        yield [line_name(run), run.target, run.seed, *numbers, str(run.folder)]
+        yield [line, run.target, run.seed, *numbers, str(run.folder)]
 
 
 def _last_figures(run: Run) -> dict[str, float]:
@@ -134,10 +141,10 @@ def _last_figures(run: Run) -> dict[str, float]:
 def _curves(runs: list[Run], accuracy: Table) -> dict[tuple[str, str], Curve]:
     """With several targets, a curve is of their average."""
     curves: dict[tuple[str, str], Curve] = defaultdict(dict)
-    for run in runs:
+    for run, name in zip(runs, line_names(runs), strict=True):
         if len(run.setting.varied) == 1:
             (key,) = run.setting.varied
-            line = accuracy[line_name(run)]
+            line = accuracy[name]
             entry = line.get(AVERAGE, line[run.target])
             # Read back from the configuration, as a value from the command line is text.
             if type(value := flat_values(run.config)[key]) in (int, float) and entry.values:

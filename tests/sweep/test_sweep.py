@@ -162,6 +162,9 @@ def test_rows_win_over_the_command_line_and_that_over_the_file(words, trainer, t
         ({}, ["--vary=method.graph"], "has no values"),
         ({"rows": [{"name": "LtC-MSDA"}]}, ["method.name=dann"], "change the method of the row 'LtC-MSDA'"),
         ({"rows": [{"name": "Ours"}, {"set": {"method.name": "m3sda"}}]}, ["method.name=dann"], "the row 'Ours'"),
+        ({"rows": [{"name": "LtC-MSDA"}]}, ["--vary=method.name=ltc,dann"], "change the method of the row"),
+        ({}, ["model.pretrained=nofile.pt"], "there is no file"),
+        ({}, ["model.backbone=resnet19"], "there is no backbone"),
         ({"set": {"gradient_accumulation_steps": 2}}, [], "'train.accumulate'"),
         ({}, ["--jobs=0"], "--jobs"),
         ({}, ["--sbatch=--nodes=2"], "Add --slurm"),
@@ -233,6 +236,15 @@ def test_a_line_shows_what_the_command_line_changed_in_it(words, trainer, tmp_pa
     assert [line[0] for line in table(tmp_path)[1:]] == ["With the graph, method.graph=false", "Without"]
     assert [run.folder.parent.name for run, _ in trainer.started] == ["With_the_graph", "Without"]
     assert "train.steps=40" in (tmp_path / "out" / "table.md").read_text()
+
+
+def test_a_line_is_marked_if_any_of_its_runs_used_the_targets_labels(words, trainer, tmp_path):
+    command = words({"targets": ["red"], "seeds": [0, 1]})
+    assert cli.main(command) == 0
+    folder = trainer.started[0][0].folder
+    Result.load(folder).model_copy(update={"uses_target_labels": True}).save(folder)
+    assert cli.main(command) == 0
+    assert table(tmp_path)[1:] == [["default (uses target labels)", "58.00 ± 7.07"]]
 
 
 def test_the_table_is_also_latex_with_names_that_stay_text(words, trainer, tmp_path):
