@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ltc_scale.data.reader import ImageSet, open_split
+from ltc_scale.data.reader import ImageSet, joined, open_split
+from ltc_scale.data.resaved import TargetSample
 from ltc_scale.data.task import Task
 from ltc_scale.errors import UserError
 from ltc_scale.text import some
@@ -14,6 +15,9 @@ from ltc_scale.text import some
 MAX_HELD_OUT = 1000
 MOST_COPIES = 0.5
 """A source with a larger share of the target's images is the target under another name."""
+MOST_RESAVED = 0.1
+"""Copies with other bytes are found in a sample and cannot be left out one by one, so fewer of them are allowed."""
+LEAK = "This run began with them, so THE TARGET'S LABELS LEAK."
 
 
 class Roles(NamedTuple):
@@ -26,7 +30,7 @@ class Roles(NamedTuple):
 
     @property
     def leaks(self) -> bool:
-        return any(source.is_among([self.training[-1], self.scoring[-1]]).any() for source in self.training[:-1])
+        return any(LEAK in note for note in self.notes)
 
 
 def assign_roles(task: Task, holdout: float, *, reveal_target: bool = False) -> Roles:
@@ -40,8 +44,12 @@ def assign_roles(task: Task, holdout: float, *, reveal_target: bool = False) -> 
         for domain in task.domains
     }
     roles, target = Roles([], [], []), splits[task.target]
+    sample = TargetSample(joined(*target.values()), len(task.classes))
     for source in task.sources:
         train = _without_targets_images(task, source, splits[source]["train"].labelled(), target.values(), roles.notes)
+        if (share := sample.share_in(train)) > MOST_RESAVED:
+            found = f"About {share:.0%} of the labelled images of {source} are those of the target, {task.target}"
+            _refuse_or_name_leak(task, source, f"{found}, saved again", roles.notes)
         # Shards are shuffled, so their tail is a fair sample.
         kept = len(train) if "test" in splits[source] else len(train) - min(MAX_HELD_OUT, int(holdout * len(train)))
         roles.training.append(train.select(slice(kept)))
@@ -89,16 +97,19 @@ def _without_targets_images(
 ) -> ImageSet:
     copies = train.is_among(target)
     found = f"{copies.sum():,} of the {len(train):,} labelled images of {source} are also in the target, {task.target}"
-    if task.unchecked:
-        notes += [f"{found}. This run began with them, so THE TARGET'S LABELS LEAK. A new run leaves them out."] * int(
-            copies.any()
-        )
+    if copies.mean() > (0 if task.unchecked else MOST_COPIES):
+        _refuse_or_name_leak(task, source, found, notes)
         return train
-    if copies.mean() > MOST_COPIES:
-        others = ",".join(name for name in task.sources if name != source)
-        remedy = (
-            f"Leave it out with {shlex.quote(f'data.sources={others}')}" if others else "Shard a source of other images"
-        )
-        raise UserError(f"{found}, so training would learn the target's labels. {remedy}.")
     notes += [f"{found}, and are left out."] * int(copies.any())
     return train.select(~copies)
+
+
+def _refuse_or_name_leak(task: Task, source: str, found: str, notes: list[str]) -> None:
+    if task.unchecked:
+        notes.append(f"{found}. {LEAK} A new run does not train on them.")
+        return
+    others = ",".join(name for name in task.sources if name != source)
+    remedy = (
+        f"Leave it out with {shlex.quote(f'data.sources={others}')}" if others else "Shard a source of other images"
+    )
+    raise UserError(f"{found}, so training would learn the target's labels. {remedy}.")

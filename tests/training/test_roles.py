@@ -1,8 +1,12 @@
 """No label of the target's reaches training, whatever the shards hold."""
 
+import io
+
 import numpy as np
 import pytest
+from PIL import Image
 
+from ltc_scale.data import resaved
 from ltc_scale.data.roles import assign_roles
 from ltc_scale.data.sharding.build import build_shards
 from ltc_scale.data.sharding.catalogue import Catalogue
@@ -18,14 +22,16 @@ IMAGES = [stripes(number % 2, (1, 1, 1), np.random.default_rng(number)) for numb
 
 @pytest.fixture
 def task(tmp_path):
-    """From numbers of IMAGES by `DOMAIN` or `DOMAIN_test`. Those from 90 are of a class of their own."""
+    """From numbers of IMAGES by `DOMAIN` or `DOMAIN_test`. Those from 90 are of a class of their own.
 
-    def make(**parts):
+    `change` is done to those of the domain `copy`."""
+
+    def make(change=bytes, **parts):
         catalogue = Catalogue()
         for part, numbers in parts.items():
             domain, _, split = part.partition("_")
             for place, number in enumerate(numbers):
-                file = MemoryFile(IMAGES[number], f"{part}/{place}.png")
+                file = MemoryFile((change if domain == "copy" else bytes)(IMAGES[number]), f"{part}/{place}.png")
                 catalogue.add(domain, split or "train", file, "ab"[number % 2] if number < 90 else "Alone")
         build_shards(catalogue, tmp_path / "shards", workers=1, quiet=True)
         return open_task(tmp_path / "shards", "target", None)
@@ -48,6 +54,26 @@ def test_a_few_copies_of_target_images_are_left_out_and_counted(task):
 def test_a_source_that_is_largely_a_copy_is_refused_with_a_remedy(task):
     with pytest.raises(UserError, match=r"20 of the 30 labelled images of copy .* data.sources=source"):
         assign_roles(task(source=range(20), copy=range(30, 60), target=range(40, 60)), 0)
+
+
+def saved(image, change=lambda pixels: pixels):
+    buffer = io.BytesIO()
+    Image.fromarray(change(np.asarray(Image.open(io.BytesIO(image))))).save(buffer, "PNG", compress_level=0)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("most_decoded", [512, 16])
+def test_a_source_of_the_targets_pixels_in_other_bytes_is_refused(most_decoded, task, monkeypatch):
+    monkeypatch.setattr(resaved, "MOST_DECODED", most_decoded)
+    leaking = task(saved, source=range(20), copy=range(20, 90), target=range(20, 80), target_test=range(80, 90))
+    with pytest.raises(UserError, match=r"images of copy are those of the target.* data.sources=source"):
+        assign_roles(leaking, 0)
+    assert assign_roles(leaking.as_first_released(), 0).leaks
+
+
+@pytest.mark.parametrize("change", [lambda pixels: pixels // np.uint8([1, 2, 1]), lambda pixels: 0 * pixels])
+def test_a_source_that_is_paired_with_the_target_by_name_and_shape_is_no_copy(change, task):
+    assert not assign_roles(task(lambda image: saved(image, change), copy=range(40), target=range(40)), 0).notes
 
 
 def test_copies_are_kept_out_of_the_held_out_images_and_an_overlap_of_splits_is_named(task):
