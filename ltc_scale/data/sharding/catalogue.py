@@ -36,6 +36,8 @@ class Catalogue:
     """Classes whose order the source fixes. Any others follow, sorted by name."""
     notes: list[str] = field(default_factory=list)
     """What the user should know about how the source was read."""
+    doubts: dict[str, str] = field(default_factory=dict)
+    """By domain, why its labels cannot be trusted. That is an error unless it is stored without them."""
 
     def add(
         self,
@@ -58,6 +60,8 @@ class Catalogue:
         for domain in unlabelled:
             if domain not in domains:
                 raise UserError(f"--unlabelled names no domain: '{domain}'. {suggest(domain, domains)}")
+        if doubt := next((doubt for name, doubt in self.doubts.items() if printable(name) not in unlabelled), None):
+            raise UserError(doubt)
         refuse_repeated_domains(splits)
         spellings: dict[str, set[str]] = {domain: set() for domain in domains}
         for domain in (domain for domain in domains if domain not in unlabelled):

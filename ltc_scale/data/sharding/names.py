@@ -16,6 +16,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(["unlabelled", "unlabeled"], "unlabelled"),
 }
 """'all' stands for 'train' where a domain has no such split. 'unlabelled' joins 'train'."""
+SPLIT_NAMES |= {word + ending: split for word, split in SPLIT_NAMES.items() for ending in ("set", "data")}
 IMAGE_FOLDERS = {"images", "image", "imgs", "img", "data"}
 LIST_FOLDERS = {"txt", "list", "lists", "imagelist", "imagelists", "splits"}
 _OF_NO_DOMAIN = {"", "all", "labels", "filelist", "metadata", "annotations", "shard", "shards", "part", "default"}

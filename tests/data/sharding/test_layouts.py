@@ -46,6 +46,21 @@ def rows(header, pattern, cells):
 FIRST, SECOND, BOTH = "@/{cat,dog}/1.png", "@/{cat,dog}/2.png", "@/{cat,dog}/*"
 HALVES = each("@_train.txt", FIRST) | each("@_test.txt", SECOND)
 METADATA = rows("file_name,label", "{cat,dog}*", lambda parts: [parts[0][:3]])
+FLAT, BATCHES = "{lab,web}/{cat,dog}*", "{lab,web}/batch{1,2}/{cat,dog}1.png"
+TARGET = "field/{cat,dog}{1,2,3}.png"
+WITH_TARGET = f"field train 6, {PLAIN}"
+
+
+def labels(pattern, header="path,domain,label", more=()):
+    def cells(parts):
+        return [*parts[: "domain" in header], "dog" if "dog" in "".join(parts) else "cat", *more]
+
+    return rows(header, pattern, cells)
+
+
+def foxes(pattern):
+    return rows("path,domain,label", pattern, lambda parts: [parts[0], "fox"])
+
 
 # Images, text files, the result, and what the summary must say.
 READ = {
@@ -184,6 +199,92 @@ READ = {
     "metadata of captions": (PETS, {"metadata.csv": ["file_name,text", "a.png,hi"]}, PLAIN, "no column headed label"),
     "the only labels": ("{lab,web}/{cat,dog}*", dict.fromkeys(expand("{lab,web}/labels.csv"), METADATA), PLAIN, ""),
     "predictions": (PETS, {"out.csv": rows("path,label", PETS, lambda _: ["fox"])}, PLAIN, "Not read: out.csv"),
+    "splits in one word": ("{lab,web}/{TrainSet,testdata}/{cat,dog}/*", {}, SPLIT, ""),
+    "splits inside classes": ("{lab,web}/{cat,dog}/{train,test}/*", {}, SPLIT, ""),
+    "lone folders": ("lab/imgs/{cat,dog}/* web/raw/2020/{cat,dog}/*", {}, PLAIN, ""),
+    "a lone class": ("lab/{cat,dog}/a/* web/cat/{a,b}/*", {}, PLAIN, ""),
+    "folders beside images": (
+        "lab/{images,masks}/{cat,dog}/* web/images/{cat,dog}/* web/preview/*",
+        {},
+        PLAIN,
+        "masks",
+    ),
+    "labelled and unlabelled": (
+        "{lab,web}/labeled/{cat,dog}/* lab/unlabeled/*",
+        {},
+        "lab train 6, web train 4: cat dog",
+        "",
+    ),
+    "a folder beside splits above domains": (f"{{train,test}}/{PETS} {TARGET}", {}, f"field train 6, {SPLIT}", ""),
+    "labels across folders": (BATCHES, {"labels.csv": labels(BATCHES)}, PLAIN, ""),
+    "tables of splits": (
+        PETS,
+        {"train.csv": labels("{lab,web}/{cat,dog}/1.png"), "test.csv": labels("{lab,web}/{cat,dog}/2.png")},
+        HALVED,
+        "",
+    ),
+    "one domain's table": ("lab/{cat,dog}/* web/{cat,dog}*", {"web/labels.csv": METADATA}, PLAIN, "Read: web/labels"),
+    "an old table of the folders": (PETS, {"labels.csv": foxes(PETS)}, PLAIN, "Not read: labels.csv"),
+    "some of the target's labels": (f"{PETS} {TARGET}", {"field/labels.csv": METADATA}, WITH_TARGET, "field train 6 0"),
+    "those beside a table": (
+        f"{FLAT} {TARGET}",
+        {"labels.csv": labels(FLAT), "mine.csv": labels("field/{cat,dog}1.png", "path,label")}
+        | {"field/labels.csv": labels("{cat,dog}2.png", "path,label")},
+        WITH_TARGET,
+        "field train 6 0",
+    ),
+    "a model's answers": (
+        f"{FLAT} {TARGET}",
+        {"labels.csv": labels(FLAT), "field.csv": labels(TARGET, "path,label,confidence", ["0.5"])}
+        | {"asked.csv": rows("path;guess;label", TARGET, lambda _: [])},
+        WITH_TARGET,
+        "field train 6 0",
+    ),
+    "a copy of a table": (FLAT, {"labels.csv": labels(FLAT), "labels - Copy.csv": foxes(FLAT)}, PLAIN, "Read: labels."),
+    "a note named for a split": (PETS, {"lab_train_errors.txt": numbered("lab/{cat,dog}/1.png")}, PLAIN, "Not read"),
+    "corrections": (PETS, {"labels.txt": ["lab/cat/1.png dog", "web/dog/1.png cat"]}, PLAIN, "Not read"),
+    "a bare note named for a domain": (PETS, {"lab.txt": expand("lab/cat/*")}, PLAIN, "Not read"),
+    "a little metadata": (PETS, {"lab/metadata.csv": ["file,label", "cat/1.png,dog"]}, PLAIN, "Not read"),
+    "some of each class": (PETS, {"lab.txt": numbered("lab/{cat,dog}/1.png")}, "lab train 2, web train 4: cat dog", ""),
+    "some classes": (f"{PETS} lab/{{ant,fox,owl}}/*", {"lab.txt": numbered("lab/{cat,dog}/*")}, PLAIN, ""),
+    "a split on each line": (
+        PETS,
+        each("@.txt", BOTH, lambda at: [f"{line} {'train' if '1.' in line else 'test'}" for line in numbered(at)]),
+        HALVED,
+        "",
+    ),
+    "classes that end like splits": (
+        "{lab,web}/{toy train,eye test}/*",
+        each("@.txt", "@/{toy train,eye test}/*", lambda at: [f"{path} {path.split('/')[1]}" for path in expand(at)]),
+        "lab train 4, web train 4: eye test toy train",
+        "",
+    ),
+    "lists beside the splits' folders": (
+        "lab/lab_{train,test}/{cat,dog}* web/web_{train,test}/{cat,dog}*",
+        {
+            f"{domain}/{domain}_{split}_labels.txt": [f"{path} {path[:3]}" for path in expand("{cat,dog}*")]
+            for domain, split in product(["lab", "web"], ["train", "test"])
+        },
+        SPLIT,
+        "",
+    ),
+    "rows that leave out the split's folder": (
+        "{lab,web}/{train,test}/{cat,dog}*",
+        {
+            "metadata.csv": [
+                "file;domain;split;label",
+                *(f"{row};{row[:3]}" for row in expand("{cat,dog}*;{lab,web};{train,test}")),
+            ]
+        },
+        SPLIT,
+        "",
+    ),
+    "a split by another heading": (
+        PETS,
+        {"metadata.csv": rows("path,label,phase,set", PETS, lambda p: [p[1], "day", "test" * ("2" in p[2])])},
+        HALVED,
+        "",
+    ),
 }
 
 REFUSED = {
@@ -207,6 +308,30 @@ REFUSED = {
     ),
     "a domain that is gone": ("lab/{cat,dog}/*", each("@_train.txt", f"/mnt/{BOTH}"), "holds web/cat/1.png as --from"),
     "paths without their suffix": (PETS, each("@.txt", "@/{cat,dog}/1"), "add the suffix"),
+    "folds": ("{lab,web}/fold{1,2}/{cat,dog}/*", {}, "may be fold1, fold2, or the folders in each, cat, dog"),
+    "an unknown table across folders": (BATCHES, {"sheet.csv": labels(BATCHES)}, "name it labels.csv"),
+    "rival tables": (FLAT, {"a.csv": labels(FLAT), "b.csv": foxes(FLAT)}, r"a\.csv and .*b\.csv label the same"),
+    "unlike classes beside a bare domain": (
+        "lab/{cat,dog}/* web/{fox,hotdog}/* field/{cat,dog}*",
+        {
+            f"{at.partition('/')[0]}.txt": numbered(at)
+            for at in ("lab/{cat,dog}/*", "web/{fox,hotdog}/*", "field/{cat,dog}*")
+        },
+        "The lists disagree",
+    ),
+    "tables that number folders differently": (
+        PETS,
+        {
+            f"{at}/metadata.csv": ["file,label", f"cat/1.png,{n}", f"dog/1.png,{1 - n}"]
+            for n, at in enumerate(["lab", "web"])
+        },
+        "The tables disagree",
+    ),
+    "splits among other values": (
+        PETS,
+        {"metadata.csv": rows("path,label,subset", PETS, lambda p: [p[1], "query" if "2" in p[2] else "train"])},
+        "line 3, has 'query' in the column subset",
+    ),
 }
 
 
@@ -251,6 +376,14 @@ def test_a_link_that_repeats_a_domain_or_a_class_is_refused(link, target, messag
     (source / link).symlink_to(target)
     with pytest.raises(UserError, match=message):
         shard()
+
+
+@pytest.mark.parametrize("remedy", ["table", "unlabelled"])
+def test_the_remedies_for_folds_work(remedy, lay_out, shard):
+    folds = "web/fold{1,2}/{cat,dog}/*"
+    lay_out(f"lab/{{cat,dog}}/* {folds}", {"metadata.csv": labels(folds)} if remedy == "table" else {})
+    found = shard(unlabelled=["web"] * (remedy == "unlabelled"))
+    assert found["web/fold2/dog/1.png"] == ("web", "train", "dog" if remedy == "table" else None)
 
 
 def test_copies_in_another_domain_are_counted(lay_out, shard, source, capsys):

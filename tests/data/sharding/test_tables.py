@@ -91,6 +91,30 @@ def test_a_target_in_tars_joins_class_folders_and_other_archives_are_passed_over
     assert "Not read: lab.tar, old/lab.tar" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("names", [("site-1", "site-2"), ("cam_2019", "cam_2020")])
+def test_numbers_that_may_tell_domains_apart_are_refused_until_folders_do(names, source, png, stored):
+    tars = [write_tar(source / f"{name}.tar", {"a.png": png(name), "a.cls": b"0"}) for name in names]
+    with pytest.raises(UserError, match="or a domain each"):
+        stored()
+    for tar in tars:
+        (source / tar.stem).mkdir()
+        tar.rename(source / tar.stem / tar.name)
+    assert stored() == {png(name): (name, "train", "0") for name in names}
+
+
+@pytest.mark.parametrize("names", [("lab-0", "lab-1"), ("lab_0003", "lab_0004"), ("lab-1-of-2", "lab-2-of-2")])
+def test_numbers_that_count_files_are_no_part_of_the_domain(names, source, png, stored):
+    for name in names:
+        write_tar(source / f"{name}.tar", {"a.png": png(name), "a.cls": b"0"})
+    assert stored() == {png(name): ("lab", "train", "0") for name in names}
+
+
+def test_a_read_mes_pictures_neither_hide_parquet_nor_join_it(source, put, png, stored):
+    put("assets/figs/teaser.png")
+    write_parquet(source / "data.parquet", [{"image": png(1), "domain": "lab", "label": "cat", "subset": "train"}])
+    assert stored() == {png(1): ("lab", "train", "cat")}
+
+
 @pytest.mark.parametrize("name", ["0.tar", "0.tar.gz"])
 def test_a_tar_that_is_cut_anywhere_is_refused_and_never_read_in_part(name, source, png, stored):
     tar = write_tar(source / "lab" / name, {"a.png": png(1), "a.cls": b"0", "b.png": png(2), "b.cls": b"1"})

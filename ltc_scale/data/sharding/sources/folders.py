@@ -1,18 +1,20 @@
 """Domains, splits and classes from where files lie: DOMAIN/[images/][train|test/]CLASS/IMAGE."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from ltc_scale.data.sharding.catalogue import Catalogue
 from ltc_scale.data.sharding.files import ImageFile
-from ltc_scale.data.sharding.names import paired_folders, parse_name, split_named
+from ltc_scale.data.sharding.names import IMAGE_FOLDERS, paired_folders, parse_name, split_named
 from ltc_scale.errors import UserError
-from ltc_scale.text import some
+from ltc_scale.text import name_key, some
 
 FilesByFolder = dict[tuple[str, ...], list[ImageFile]]
 """Files by the folders that lead to them."""
 MAX_BESIDE_SPLITS = 4
 """Among more other folders than this, 'train' is a class, as it is in DomainNet."""
+_NUMBERED = re.compile(r"(?!class|label|categ)([^\W\d_]{2,})[ _-]?\d+", re.I)
 
 
 def add_folders(catalogue: Catalogue, files: Iterable[ImageFile]) -> None:
@@ -26,10 +28,12 @@ def add_folders(catalogue: Catalogue, files: Iterable[ImageFile]) -> None:
         layout = _with_domains_on_top(layout)
     if () in layout:
         catalogue.notes.append(f"In no domain's folder, so left out: {some([file.path for file in layout[()]])}.")
-    for domain, inside in _subfolders(layout).items():
-        for split, of_split in _splits(domain, _without_images_folder(inside), catalogue.notes):
-            classes = _without_images_folder(of_split)
-            _note_a_further_level(domain, classes, catalogue.notes)
+    domains = _subfolders(layout)
+    usual = {name for inside in domains.values() for name in _possible_classes(inside)}
+    for domain, inside in domains.items():
+        for split, of_split in _splits(domain, _unwrapped(domain, inside, usual, catalogue.notes), catalogue.notes):
+            classes = _unwrapped(domain, of_split, usual, catalogue.notes)
+            _check_further_level(domain, classes, catalogue)
             for folders, found in classes.items():
                 name = folders[0] if folders and split_named(folders[0]) != "unlabelled" else None
                 for file in found:
@@ -39,8 +43,10 @@ def add_folders(catalogue: Catalogue, files: Iterable[ImageFile]) -> None:
 def _with_domains_on_top(layout: FilesByFolder) -> FilesByFolder:
     """From SPLIT/DOMAIN/CLASS, or from DOMAIN_train beside DOMAIN_test."""
     top = _subfolders(layout)
-    if len(top) > 1 and all(map(split_named, top)) and all(_hold_folders(_subfolders(each)) for each in top.values()):
-        return _moved(layout, lambda at: (at[1], at[0], *at[2:]) if len(at) > 1 else ())
+    splits = {name for name in top if split_named(name) and _hold_folders(_subfolders(top[name]))}
+    if len(splits) == len(top) > 1 or _has_train_and_test(splits):
+        layout = _moved(layout, lambda at: () if len(at) == 1 and at[0] in splits else at)
+        return _moved(layout, lambda at: (at[1], at[0], *at[2:]) if at and at[0] in splits else at)
     # `holdout` or `full` may well name a domain.
     if top and all(split_named(name) and name.lower().startswith(("train", "test", "val")) for name in top):
         raise UserError(
@@ -94,11 +100,43 @@ def _has_train_and_test(names: Iterable[str]) -> bool:
     return "train" in splits and not splits.isdisjoint({"test", "val"})
 
 
-def _without_images_folder(layout: FilesByFolder) -> FilesByFolder:
-    return _merged(layout) if [name.lower() for name in _subfolders(layout)] == ["images"] else layout
+def _labelled_folders(layout: FilesByFolder) -> dict[str, FilesByFolder]:
+    return {name: inside for name, inside in _subfolders(layout).items() if split_named(name) != "unlabelled"}
+
+
+def _possible_classes(layout: FilesByFolder) -> Iterator[str]:
+    """The names, at any depth, of folders that hold images or have others beside them."""
+    folders = _labelled_folders(layout)
+    for name, inside in folders.items():
+        if len(folders) > 1 or () in inside:
+            yield name_key(name)
+        yield from _possible_classes(inside)
+
+
+def _unwrapped(domain: str, layout: FilesByFolder, classes: set[str], notes: list[str]) -> FilesByFolder:
+    """Without the folders that only lead to the classes: `images`, or a lone one that is nowhere a class."""
+    folders = _labelled_folders(layout)
+    if len(folders) == 1:
+        wrappers = [n for n in folders if n.lower() in IMAGE_FOLDERS or not (name_key(n) in classes or split_named(n))]
+    else:
+        wrappers = [name for name in folders if name.lower() in IMAGE_FOLDERS and _holds_classes(folders[name])]
+    others = [name for name in folders if name not in wrappers]
+    if len(wrappers) != 1 or len(others) > MAX_BESIDE_SPLITS or any(map(split_named, others)):
+        return layout
+    if others:
+        notes.append(f"{domain}: beside '{wrappers[0]}', so left out, are the folders {some(others)}.")
+    kept = {at: files for at, files in layout.items() if not at or at[0] not in others}
+    return _unwrapped(domain, _moved(kept, lambda at: at[1:] if at and at[0] in wrappers else at), classes, notes)
+
+
+def _holds_classes(layout: FilesByFolder) -> bool:
+    return () not in layout and len(_subfolders(layout)) > 1
 
 
 def _splits(domain: str, layout: FilesByFolder, notes: list[str]) -> list[tuple[str, FilesByFolder]]:
+    inner = {at[1] for at in layout if at[1:]}
+    if _has_train_and_test(inner) and all(map(split_named, inner)) and not any(map(split_named, _subfolders(layout))):
+        layout = _moved(layout, lambda at: (at[1], at[0], *at[2:]) if at[1:] else ("train", *at))
     subfolders = _subfolders(layout)
     exact = {name: split for name in subfolders if (split := split_named(name))}
     # `train2017` or `test_set` serves where no folder has the plain name.
@@ -116,7 +154,7 @@ def _are_splits(
     domain: str, subfolders: dict[str, FilesByFolder], exact: dict[str, str], splits: dict[str, str], others: list[str]
 ) -> bool:
     """'train', 'test tube' and 'full' are classes too. Splits come together, and hold folders of classes."""
-    with_classes = {name for name in splits if () not in subfolders[name] and len(_subfolders(subfolders[name])) > 1}
+    with_classes = {name for name in splits if _holds_classes(subfolders[name])}
     if len(exact) == len(subfolders):
         return bool(with_classes) or set(exact.values()) != {"all"}
     if len(others) > MAX_BESIDE_SPLITS:
@@ -136,10 +174,24 @@ def _are_splits(
     return False
 
 
-def _note_a_further_level(domain: str, layout: FilesByFolder, notes: list[str]) -> None:
-    inner = [set(_subfolders(inside)) for inside in _subfolders(layout).values()]
-    if len(inner) > 1 and len(inner[0]) > 1 and all(names == inner[0] for names in inner):
-        notes.append(
-            f"{domain}: each class folder holds the same folders, {some(sorted(inner[0]))}. If those are the classes "
-            "or the splits, arrange the images as DOMAIN/SPLIT/CLASS/IMAGE."
+def _check_further_level(domain: str, layout: FilesByFolder, catalogue: Catalogue) -> None:
+    """Folders inside a class belong to it. But `fold1` and `fold2` with the same folders in each are hardly classes."""
+    outer = _labelled_folders(layout)
+    inner = [set(_subfolders(inside)) for inside in outer.values()]
+    if len(inner) < 2 or len(shared := sorted(set.intersection(*inner))) < 2:
+        return
+    if _is_series(outer) and not _is_series(shared):
+        catalogue.doubts[domain] = (
+            f"In '{domain}', the classes may be {some(outer, 4)}, or the folders in each, {some(shared, 4)}. Arrange "
+            "the images as DOMAIN/CLASS/IMAGE or DOMAIN/{train,test}/CLASS/IMAGE, or label them in metadata.csv. "
+            "If neither are classes, add --unlabelled DOMAIN."
         )
+    elif all(names == inner[0] for names in inner):
+        catalogue.notes.append(
+            f"{domain}: each class folder holds the same folders, {some(shared)}, which belong to it."
+        )
+
+
+def _is_series(names: Iterable[str]) -> bool:
+    words = {match and match[1].lower() for match in map(_NUMBERED.fullmatch, names)}
+    return len(words) == 1 and None not in words

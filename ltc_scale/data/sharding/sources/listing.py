@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import combinations, starmap
 from pathlib import Path
 from typing import TypeGuard
 
 from ltc_scale.data.sharding.catalogue import Catalogue
-from ltc_scale.data.sharding.files import ImageFile
+from ltc_scale.data.sharding.files import DiskFile, ImageFile
 from ltc_scale.data.sharding.names import split_named
 from ltc_scale.errors import UserError
 from ltc_scale.text import name_key, some
@@ -27,6 +28,10 @@ class Listing:
     lines: list[int] = field(default_factory=list)
     is_list: bool = False
     """A list's numbers stand for class folders. A table's labels are names as they are."""
+    is_named: bool = False
+    """Whether its domain is a guess from its file's name, which a note or a backup may bear as well."""
+    variant: str = ""
+    """What a list's name has after the split."""
     level: int = 0
     """Which folder of a path counts as its first."""
 
@@ -42,6 +47,7 @@ class Listing:
 
 def add_listings(catalogue: Catalogue, listings: list[Listing]) -> None:
     names = _class_names([listing for listing in listings if listing.is_list], catalogue.notes)
+    _refuse_renumbered_tables([listing for listing in listings if not listing.is_list])
     catalogue.class_order += [names[number] for number in sorted(names)]
     for listing in listings:
         numbers = {label for label in set(listing.labels) if listing.is_list and _is_number(label)}
@@ -84,27 +90,47 @@ def _is_number(label: str | None) -> TypeGuard[str]:
 def _class_names(lists: list[Listing], notes: list[str]) -> dict[int, str]:
     """The folder that each label number stands for. Lists that number the classes differently are refused.
 
-    One number may have unlike folders only where some domain has no class folders, so that numbers must be the link.
+    One number may have unlike folders only where some domain has no class folders, so that numbers must be the link,
+    and the lists name at least half of the numbers alike.
     """
     folders = {listing: _folders_by_number(listing) for listing in lists}
     numbered = {each.domain for each in lists if len(set(filter(_is_number, each.labels))) > 1}
-    by_number = bool(numbered - {each.domain for each in lists if folders[each]})
+    by_number = numbered - {each.domain for each in lists if folders[each]}
+    _refuse_disagreement(folders, synonyms=bool(by_number) and all(starmap(_agree, combinations(folders.values(), 2))))
     names: dict[int, dict[str, str]] = {}
-    first_use: dict[int | str, tuple[int, str, Path]] = {}
-    for listing in lists:
-        for number, folder in folders[listing].items():
-            names.setdefault(number, {}).setdefault(name_key(folder), folder)
-            keys: list[int | str] = [name_key(folder)] if by_number else [number, name_key(folder)]
-            for key in keys:
-                other_number, other_folder, other_list = first_use.setdefault(key, (number, folder, listing.source))
-                if (other_number, name_key(other_folder)) != (number, name_key(folder)):
-                    raise UserError(
-                        f"The lists disagree: '{other_folder}' is {other_number} in {other_list}, and '{folder}' is "
-                        f"{number} in {listing.source}. Number and name the classes alike, or write names as labels."
-                    )
+    for number, folder in (pair for found in folders.values() for pair in found.items()):
+        names.setdefault(number, {}).setdefault(name_key(folder), folder)
     if joined := [" = ".join(alike.values()) for alike in names.values() if len(alike) > 1]:
         notes.append(f"Folders taken as one class, as the lists give them one number: {some(joined, 12)}.")
     return {number: next(iter(alike.values())) for number, alike in names.items()}
+
+
+def _agree(first: dict[int, str], second: dict[int, str]) -> bool:
+    alike = [name_key(first[number]) == name_key(second[number]) for number in first.keys() & second.keys()]
+    return 2 * sum(alike) >= len(alike)
+
+
+def _refuse_renumbered_tables(tables: list[Listing]) -> None:
+    """Each domain's table may have been made on its own, by counting its class folders."""
+    on_disk = [table for table in tables if isinstance(table.files[0], DiskFile)]
+    if len({table.source for table in on_disk}) > 1:
+        _refuse_disagreement({table: _folders_by_number(table) for table in on_disk}, synonyms=True)
+
+
+def _refuse_disagreement(folders: dict[Listing, dict[int, str]], *, synonyms: bool) -> None:
+    """A folder has one number. Unless `synonyms`, a number has one folder too."""
+    first_use: dict[int | str, tuple[int, str, Path]] = {}
+    for listing, found in folders.items():
+        for number, folder in found.items():
+            keys: list[int | str] = [name_key(folder)] if synonyms else [number, name_key(folder)]
+            for key in keys:
+                other_number, other_folder, other = first_use.setdefault(key, (number, folder, listing.source))
+                if (other_number, name_key(other_folder)) != (number, name_key(folder)):
+                    raise UserError(
+                        f"The {'lists' if listing.is_list else 'tables'} disagree: '{other_folder}' is {other_number} "
+                        f"in {other}, and '{folder}' is {number} in {listing.source}. Number and name the classes "
+                        "alike, or write names as labels."
+                    )
 
 
 def _folders_by_number(listing: Listing) -> dict[int, str]:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -55,8 +56,27 @@ def read_list(source: Path) -> ListedPaths:
 
 def listing_of(found: FoundList, listed: ListedPaths, starts: list[Path], notes: list[str]) -> Listing:
     paths, labels, lines = listed
-    files = on_disk(paths, found.file, starts, found.name.stem, notes)
-    return Listing(found.file, found.name.stem, found.name.split or "all", [*files], labels, lines, is_list=True)
+    files = on_disk(paths, found.file, starts, found.name.stem, notes, found.name.split)
+    stem, split, variant = found.name
+    return Listing(
+        found.file, stem, split or "all", [*files], labels, lines, is_list=True, is_named=True, variant=variant
+    )
+
+
+def by_last_word(listing: Listing) -> list[Listing]:
+    """One for each split, if every line ends with its own, as `1.jpg 0 train` does. A `bullet train` is a class."""
+    ends = {label: ["", "", *(label or "").replace(",", " ").rsplit(None, 1)][-2:] for label in set(listing.labels)}
+    rests = [rest for rest, _ in ends.values()]
+    is_label_and_split = len(set(rests)) < len(rests) or all(rest.removeprefix("-").isdecimal() for rest in rests)
+    if not (is_label_and_split and any(rests) and all(split_named(word) for _, word in ends.values())):
+        return [listing]
+    parts: dict[str, Listing] = {}
+    for file, label, line in zip(listing.files, listing.labels, listing.lines, strict=True):
+        rest, word = ends[label]
+        if (split := str(split_named(word))) not in parts:
+            parts[split] = replace(listing, split=split, files=[], labels=[], lines=[])
+        parts[split].append(file, tidy_label(rest, listing.source, line, file.path), line)
+    return list(parts.values())
 
 
 def split_line(line: str) -> tuple[str, str]:

@@ -6,7 +6,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from ltc_scale.data.sharding.files import DiskFile
-from ltc_scale.data.sharding.names import IMAGE_FOLDERS, loose_key, shared_folders
+from ltc_scale.data.sharding.names import IMAGE_FOLDERS, loose_key, parse_name, shared_folders
 from ltc_scale.errors import UserError
 from ltc_scale.images.finding import IMAGE_SUFFIXES, MAX_FOLDER_DEPTH, Spellings, list_folder
 
@@ -19,7 +19,12 @@ def probes(paths: list[str]) -> list[str]:
 
 
 def on_disk(
-    paths: list[str], listed_in: Path, starts: list[Path], domain: str | None, notes: list[str]
+    paths: list[str],
+    listed_in: Path,
+    starts: list[Path],
+    domain: str | None,
+    notes: list[str],
+    split: str | None = None,
 ) -> list[DiskFile]:
     """The files, under whichever of `starts`, or of their folders, holds most, with as little cut off as may be."""
     finder, sample = _Finder(), probes(paths)
@@ -35,20 +40,31 @@ def on_disk(
         if folder := folder or finder.best(_inside(near, kept[0], domain), kept, enough, alone=True):
             notes += [f"Paths that start with '{prefix}' were found in {folder}."] if prefix else []
             return [DiskFile(folder, finder.as_stored(folder, path.removeprefix(prefix))) for path in paths]
+    if folder := finder.best(_of_split([*starts, *own], domain, split), sample, len(sample) // 2 + 1, alone=True):
+        # File names repeat from split to split, so the stored path keeps the folder, unless it must tell the domain.
+        start, lead = (folder.parent, f"{folder.name}/") if domain else (folder, "")
+        return [DiskFile(start, finder.as_stored(start, lead + path)) for path in paths]
     raise _not_found(paths[0], listed_in, starts[0], shared)
+
+
+def _subfolders(starts: list[Path]) -> list[Path]:
+    present = [start for start in dict.fromkeys(starts) if _exists(start, "") and start.is_dir()]
+    return [start / name for start in present for name, is_folder in list_folder(start) if is_folder]
+
+
+def _of_split(starts: list[Path], domain: str | None, split: str | None) -> list[Path]:
+    """Such as `train`, `lab_train` and `train/lab`."""
+    names = {folder: parse_name(folder.name) for folder in _subfolders(starts)} if split else {}
+    own = ("", loose_key(domain or ""))
+    folders = [folder for folder, name in names.items() if name.split == split and loose_key(name.stem or "") in own]
+    return [*folders, *(folder / domain for folder in folders if domain)]
 
 
 def _inside(starts: list[Path], path: str, domain: str | None) -> list[Path]:
     """The folders one level down in which `path` cannot be taken for another domain's."""
     first, has_folder, _ = path.partition("/")
     tells_domain = has_folder and (domain is None or loose_key(first) == loose_key(domain))
-    return [
-        start / name
-        for start in dict.fromkeys(starts)
-        if _exists(start, "") and start.is_dir()
-        for name, is_folder in list_folder(start)
-        if is_folder and (tells_domain or loose_key(name) in IMAGE_FOLDERS)
-    ]
+    return [folder for folder in _subfolders(starts) if tells_domain or loose_key(folder.name) in IMAGE_FOLDERS]
 
 
 def _not_found(path: str, listed_in: Path, start: Path, shared: list[str]) -> UserError:

@@ -1,15 +1,21 @@
-"""Telling the lists that make up a data set from those that lie beside it: backups, unions and notes."""
+"""Telling the lists and tables that make up a data set from those that lie beside it: backups, unions and notes."""
 
 import os
 from collections import Counter, defaultdict
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 from ltc_scale.data.sharding.files import DiskFile
-from ltc_scale.data.sharding.names import loose_key
+from ltc_scale.data.sharding.names import loose_key, names_no_domain, parse_name
 from ltc_scale.data.sharding.repeats import Identities
 from ltc_scale.data.sharding.sources.listing import Listing
 from ltc_scale.data.sharding.sources.tree import Tree
+from ltc_scale.errors import UserError
+from ltc_scale.text import name_key, some
+
+COMPLETE = 0.9
+"""Beside labelled domains, a table that names less of a bare folder than this may be a sample of the target."""
 
 
 class Coverage:
@@ -28,9 +34,16 @@ class Coverage:
         shared = set().union(*(self.files(listing) & self.files(other) for other in others))
         return 2 * len(shared) > len(self.files(listing))
 
-    def covers_most(self, listings: list[Listing], tops: set[str]) -> bool:
+    def covers_most(self, listings: list[Listing], tops: set[str], share: float = 0.5) -> bool:
         named = set().union(*(self.files(listing) for listing in listings if self.tops(listing) & tops))
-        return 2 * len(named) > sum(self.tree.image_counts[top] for top in tops)
+        return len(named) > share * sum(self.tree.image_counts[top] for top in tops)
+
+    def by_folder(self, listings: list[Listing], top: str) -> dict[str, tuple[int, int]]:
+        """For each folder of images in `top`, how many of them the listings name, and how many it holds."""
+        named, counts = set().union(*map(self.files, listings)), defaultdict(list)
+        for file in self.tree.images({top}, by_suffix=True):
+            counts[file.path.rpartition("/")[0]].append(self.identities.of(file) in named)
+        return {folder: (sum(found), len(found)) for folder, found in counts.items()}
 
     def unlisted(self, listings: list[Listing], tops: set[str]) -> list[str]:
         listed = self.identities.of_all(file for listing in listings for file in listing.files)
@@ -61,7 +74,100 @@ def without_strays(listings: list[Listing], coverage: Coverage) -> list[Listing]
         and not coverage.mostly_in(listing, [*kept, *(other for other in strangers if _extends(listing, other))])
     ]
     kept += [listing for listing in candidates if _is_domain(listing, candidates, kept, coverage)]
-    return list(filter(set(kept).__contains__, listings))
+    return _without_notes(list(filter(set(kept).__contains__, listings)), coverage)
+
+
+def _without_notes(listings: list[Listing], coverage: Coverage) -> list[Listing]:
+    """A few scattered images of a domain with class folders are a note on it, unless every such domain has its list."""
+    classed = coverage.tree.with_class_folders
+    by_top = {top: [each for each in listings if top in coverage.tops(each)] for top in classed}
+    if len(classed) > 1 and all(len(_labels_in(top, found)) > 1 for top, found in by_top.items()):
+        return listings
+    noted = {top for top, found in by_top.items() if found and not _is_selection(found, top, coverage)}
+    return [each for each in listings if not (coverage.tops(each) and coverage.tops(each) <= noted)]
+
+
+def _labels_in(top: str, listings: list[Listing]) -> set[str]:
+    return {
+        label
+        for each in listings
+        for file, label in zip(each.files, each.labels, strict=True)
+        if label and (each.domain or top in file.path.split("/"))
+    }
+
+
+def _is_selection(listings: list[Listing], top: str, coverage: Coverage) -> bool:
+    """Whether they choose a domain's images: a split, most of them, some classes whole, or some of every class."""
+    if any(each.split != "all" and not each.variant for each in listings):
+        return True
+    counts = coverage.by_folder(listings, top).values()
+    named, in_their_folders = sum(count for count, _ in counts), sum(total for count, total in counts if count)
+    if 2 * named > coverage.tree.image_counts[top]:
+        return True
+    has_every_class = all(count for count, _ in counts) and not any(each.variant for each in listings)
+    return len(_labels_in(top, listings)) > 1 and (2 * named > in_their_folders or has_every_class)
+
+
+def has_usual_name(table: Path, tree: Tree) -> bool:
+    """As `labels.csv`, `train.csv` and `lab_test.csv` have, and `labels - Copy.csv` has not."""
+    stem, _, variant = parse_name(table.stem.removesuffix("_labels"))
+    return names_no_domain(variant) and (not stem or loose_key(stem) in map(loose_key, [*tree.tops, table.parent.name]))
+
+
+def wanted_tables(tables: list[list[Listing]], others: list[Listing], coverage: Coverage) -> list[Listing]:
+    """Of those that may as well be an old copy, a model's answers or a few of the target's labels."""
+    kept: list[Listing] = []
+    has_labels = coverage.tree.with_class_folders or any(any(each.labels) for each in others)
+    for is_usual in (True, False):
+        peers = [table for table in tables if has_usual_name(table[0].source, coverage.tree) == is_usual]
+        peers = [table for table in peers if not all(coverage.mostly_in(each, [*others, *kept]) for each in table)]
+        together = [*others, *kept, *chain(*peers)]
+        whole = [table for table in peers if coverage.covers_most(together, coverage.tops_of(table))]
+        if has_labels:
+            peers = [table for table in whole if _adds_to_folders(table, together, coverage, is_usual)]
+        elif whole or kept:
+            peers = [table for table in peers if table in whole or len(coverage.tops_of(table)) > 1]
+        _refuse_rivals(peers, coverage)
+        kept += chain(*peers)
+    return kept
+
+
+def _adds_to_folders(table: list[Listing], together: list[Listing], coverage: Coverage, is_usual: bool) -> bool:
+    """Whether it has what folders do not tell: any labels, a test split, or classes that cut across the folders."""
+    tops = coverage.tops_of(table)
+    if not tops <= coverage.tree.with_class_folders:
+        return is_usual and coverage.covers_most(together, tops, COMPLETE)
+    pairs = {
+        (file.path.rpartition("/")[0], label)
+        for each in table
+        for file, label in zip(each.files, each.labels, strict=True)
+        if label
+    }
+    folders, labels = {folder for folder, _ in pairs}, {label for _, label in pairs}
+    names = {name_key(name) for folder in folders for name in folder.split("/")}
+    if len(pairs) >= 1.5 * len(folders) > 0 and names.isdisjoint(map(name_key, labels)):
+        if not is_usual:
+            raise UserError(
+                f"The classes may be the folders, or the labels in {table[0].source}: {some(sorted(labels), 4)}. For "
+                f"its labels, name it labels{table[0].source.suffix}. For the folders, move it out."
+            )
+        return True
+    return is_usual and any(each.split in ("val", "test") and coverage.tops(each) & tops for each in together)
+
+
+def _refuse_rivals(tables: list[list[Listing]], coverage: Coverage) -> None:
+    """Two tables that label the same images differently, where neither name says which is meant."""
+    labels: dict[int, tuple[str, Listing]] = {}
+    for listing in chain(*tables) if len(tables) > 1 else ():
+        for file, label in zip(listing.files, listing.labels, strict=True):
+            if not label:
+                continue
+            earlier, other = labels.setdefault(coverage.identities.of(file), (label, listing))
+            if earlier != label and other.source != listing.source and other.split == listing.split:
+                raise UserError(
+                    f"{other.source} and {listing.source} label the same images: {file.path} is '{earlier}' in one "
+                    f"and '{label}' in the other. Move one of them out."
+                )
 
 
 def _without_repeats(listings: list[Listing], coverage: Coverage) -> list[Listing]:
@@ -81,8 +187,8 @@ def _without_repeats(listings: list[Listing], coverage: Coverage) -> list[Listin
 
 
 def is_stranger(listing: Listing, tree: Tree) -> bool:
-    """Whether it is a list named for a domain that has no folder."""
-    if not listing.is_list or not listing.domain:
+    """Whether it is named for a domain that has no folder."""
+    if not listing.is_named or not listing.domain:
         return False
     *folders, _ = listing.files[0].path.split("/")
     with_images = [top for top in tree.tops if tree.image_counts[top]]

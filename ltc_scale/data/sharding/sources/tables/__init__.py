@@ -13,7 +13,7 @@ from ltc_scale.data.sharding.files import DiskFile
 from ltc_scale.data.sharding.names import SPLIT_NAMES, parse_name
 from ltc_scale.data.sharding.sources.listing import Listing
 from ltc_scale.data.sharding.sources.locating import on_disk
-from ltc_scale.data.sharding.sources.tables.columns import ClassName, NotATableError, missing_columns
+from ltc_scale.data.sharding.sources.tables.columns import MAYBE_SPLITS, ClassName, NotATableError, missing_columns
 from ltc_scale.data.sharding.sources.tables.json_lines import json_rows
 from ltc_scale.data.sharding.sources.tables.scratch import Scratch
 from ltc_scale.data.sharding.sources.tables.spreadsheet import csv_rows
@@ -40,20 +40,50 @@ class Table(NamedTuple):
     """These two serve the rows that give none."""
 
 
+class _SplitColumn:
+    """Finds which of `MAYBE_SPLITS` holds the splits, if any does, as the rows go by."""
+
+    def __init__(self, file: Path) -> None:
+        self.file, self.column = file, ""
+        self.others: dict[str, tuple[int, str]] = {}
+
+    def split(self, cells: dict[str, object], number: int) -> str | None:
+        splits = {column: SPLIT_NAMES.get(_keyword(str(cell))) for column, cell in cells.items()}
+        for column, cell in cells.items():
+            if splits[column] in ("train", "val", "test"):
+                self.column = self.column or column
+            elif cell not in (None, "") and splits[column] != "unlabelled":
+                self.others.setdefault(column, (number, str(cell)))
+        if self.column in self.others:
+            line, other = self.others[self.column]
+            raise UserError(
+                f"{where(self.file, line)}, has '{other}' in the column {self.column}, where other rows have a split. "
+                "Write train, val or test, or give the column another heading."
+            )
+        return splits.get(self.column) or ("unlabelled" if "unlabelled" in splits.values() else None)
+
+
 def read_table(table: Table, catalogue: Catalogue, scratch: Scratch) -> list[Listing]:
     """One listing for each domain and split. The catalogue gets only notes and the order of classes."""
     file, columns = table.file, set[str]()
+    guess = _SplitColumn(file)
     groups: dict[tuple[str, str], Listing] = {}
     for number, cells in _rows(table, catalogue, scratch):
         columns |= cells.keys()
+        hints = {column: cells.pop(column) for column in MAYBE_SPLITS if column in cells}
+        if hints and "split" not in cells and (hint := guess.split(hints, number)):
+            cells["split"] = hint
         row = {column: _text(value, column, file, number) for column, value in cells.items() if column != "file"}
         path, label = tidy_path(row.get("path", "")), row.get("label", "")
         split = _split(row["split"], file, number) if row.get("split") else "train" if "split" in row else table.split
         if (key := (row.get("domain", table.domain or ""), split)) not in groups:
-            groups[key] = Listing(file, key[0] or None, split)
+            is_named = not ("domain" in row or "file" in cells or key[0] in table.shown_as.rpartition("/")[0])
+            groups[key] = Listing(file, key[0] or None, split, is_named=is_named)
         name = str(label) if isinstance(label, ClassName) else tidy_label(label, file, number, path)
         groups[key].append(cells.get("file") or DiskFile(table.starts[0], path), name, number)
     _refuse_incomplete(table, columns, list(groups.values()))
+    for listing in groups.values():
+        listing.split = "train" if guess.column and listing.split == "all" else listing.split
     if "label" not in columns:
         catalogue.notes.append(f"{file} has no label, class or cls, so its images are unlabelled.")
     return _located(table, list(groups.values()), catalogue.notes)
@@ -115,9 +145,18 @@ def _located(table: Table, listings: list[Listing], notes: list[str]) -> list[Li
         by_domain.setdefault(_keyword(listing.domain or ""), []).append(listing)
     for alike in by_domain.values():
         domain = max((listing.domain or "" for listing in alike), key=spellings.__getitem__) or None
-        paths = [file.path for listing in alike for file in listing.files if isinstance(file, DiskFile)]
-        found = iter(on_disk(paths, table.file, table.starts, domain, notes) if paths else [])
-        for listing in alike:
-            listing.domain = domain
-            listing.files = [next(found) if isinstance(file, DiskFile) else file for file in listing.files]
+        try:
+            _locate(table, alike, domain, notes)
+        except UserError:
+            for listing in alike:  # Each split may have a folder of its own.
+                _locate(table, [listing], domain, notes)
     return listings
+
+
+def _locate(table: Table, listings: list[Listing], domain: str | None, notes: list[str]) -> None:
+    paths = [file.path for listing in listings for file in listing.files if isinstance(file, DiskFile)]
+    split = listings[0].split if len(listings) == 1 else None
+    found = iter(on_disk(paths, table.file, table.starts, domain, notes, split) if paths else [])
+    for listing in listings:
+        listing.domain = domain
+        listing.files = [next(found) if isinstance(file, DiskFile) else file for file in listing.files]

@@ -9,11 +9,14 @@ from ltc_scale.data.sharding.sources.text_files import PATH_HEADINGS
 from ltc_scale.errors import UserError
 from ltc_scale.text import some
 
+MAYBE_SPLITS = ("subset", "set", "partition", "phase")
+"""Columns that give the split only if their values are names of splits."""
 HEADINGS = {
     "path": PATH_HEADINGS,
     "domain": {"domain", "domainname"},
     "label": {"label", "labels", "class", "classname", "category", "cls"},
     "split": {"split"},
+    **{column: {column} for column in MAYBE_SPLITS},
 }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow.parquet import ParquetFile
 
-from ltc_scale.data.sharding.sources.tables.columns import ClassName, find_columns, missing_columns
+from ltc_scale.data.sharding.sources.tables.columns import MAYBE_SPLITS, ClassName, find_columns, missing_columns
 from ltc_scale.data.sharding.sources.tables.scratch import Scratch
 from ltc_scale.data.sharding.sources.text_files import where
 from ltc_scale.errors import UserError
@@ -48,7 +48,10 @@ def _columns(file: Path, schema: pa.Schema) -> dict[str, str]:
     images = [field.name for field in schema if _holds_images(field.type)]
     found = {
         column: header[position]
-        for header, wanted in [(images or schema.names, ("path",)), (schema.names, ("domain", "label", "split"))]
+        for header, wanted in [
+            (images or schema.names, ("path",)),
+            (schema.names, ("domain", "label", "split", *MAYBE_SPLITS)),
+        ]
         for column, position in find_columns(file, tuple(header), wanted).items()
     }
     if len(images) == 1 and images[0] not in found.values():

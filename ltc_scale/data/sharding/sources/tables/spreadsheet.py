@@ -1,6 +1,7 @@
 """A CSV of path, domain, label and perhaps split, as a spreadsheet saves it."""
 
 import csv
+import re
 from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
@@ -11,6 +12,7 @@ from ltc_scale.errors import UserError
 
 HEADER_WITHIN_LINES = 30
 _DELIMITERS = ",;\t|"
+_MODEL_OUTPUT = re.compile(rb"\W*path\W+(label\W+confidence|guess\W+label)\b")
 
 
 def csv_rows(
@@ -36,6 +38,12 @@ def csv_rows(
             line = start + reader.line_num + 1
     except csv.Error:
         raise UserError(f"{file}, line {line}, opens a quotation mark that is never closed. Close it.") from None
+
+
+def is_model_output(file: Path) -> bool:
+    """Whether it has the header that `predict` or `suggest` writes."""
+    with file.open("rb") as opened:
+        return bool(_MODEL_OUTPUT.match(opened.read(64)))
 
 
 def _refuse_misshapen(place: str, cells: list[str], row: dict[str, str], width: int) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ltc_scale.data.sharding.files import MAX_FILE_BYTES, Stretch
-from ltc_scale.data.sharding.sources.tables.columns import NotATableError, cells_by_column
+from ltc_scale.data.sharding.sources.tables.columns import MAYBE_SPLITS, NotATableError, cells_by_column
 from ltc_scale.data.sharding.sources.tables.json_lines import MAX_RECORD, json_object
 from ltc_scale.data.sharding.sources.tables.scratch import Scratch
 from ltc_scale.errors import UserError
@@ -17,7 +17,7 @@ from ltc_scale.images.finding import has_image_suffix, is_junk
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 PLAIN_ARCHIVE_AFTER = 200
 """So many images in several folders, with nothing that labels them, are no WebDataset."""
-_COLUMNS = ("domain", "label", "split")
+_COLUMNS = ("domain", "label", "split", *MAYBE_SPLITS)
 
 Members = dict[str, Stretch | dict]
 """By name: where an image lies, or the cells that another member gives."""
