@@ -55,9 +55,9 @@ def row(name: str, words: Sequence[str], lengths: Sequence[int], goal: float) ->
         last = attempt([*words, *RECIPES[name]], steps)
         if (accuracy := last.result.target_accuracy) is None:
             raise SystemExit(f"{last.result.target} has no labels to score on. Choose another target.")
-        if accuracy >= goal:
+        if reached := accuracy >= goal:
             break
-    bound = "" if accuracy >= goal else "over "
+    bound = "" if reached else "over "
     times = f"{bound}{last.seconds:.0f} s | {bound}{last.cpu_seconds:.0f} s"
     return f"| `{name}` | {times} | {last.steps:,} | {accuracy:.1f}% of {last.result.target_images:,} |"
 
