@@ -139,13 +139,16 @@ def finished_run(run_ranks, tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def frozen_settings(finished_run, tmp_path_factory):
+def frozen_settings(run_command, tiny, tmp_path_factory):
     """Settings for a quick run on frozen features, less data and `run.dir`. The backbone has learnt the stripes."""
     from ltc_scale.config.automatic import resolve
     from ltc_scale.config.loading import load_config
     from ltc_scale.training.earlier_model import first_backbone, with_settings_of_start
 
-    config = resolve(with_settings_of_start(load_config(None, [f"model.start_from={finished_run}"])), gpu=False)
+    # `tiny` alone is too short to learn the stripes in every precision.
+    run = tmp_path_factory.mktemp("stripes") / "run"
+    run_command("train", *tiny, "train.batch_per_domain=8", "train.steps=120", f"run.dir={run}")
+    config = resolve(with_settings_of_start(load_config(None, [f"model.start_from={run}"])), gpu=False)
     weights = first_backbone(config, True).network.state_dict()
     save_file(weights, file := tmp_path_factory.mktemp("weights") / "stripes.safetensors")
     return [

@@ -149,7 +149,7 @@ def test_ranks_under_a_bare_srun_never_share_a_gpu(slurm, tiny, tmp_path):
 
 
 def test_check_runs_through_the_script_and_under_a_bare_srun(slurm, tiny, tmp_path):
-    words, environment = [*tiny, f"run.dir={tmp_path}", "--timeout=600"], Gate(tmp_path / "gate").environment
+    words, environment = [*tiny, f"run.dir={tmp_path}/run", "--timeout=600"], Gate(tmp_path / "gate").environment
     job = slurm.submit("--nodes=1", "--check", "digits_small", *words, env=environment)
     slurm.wait_for_state(job, "COMPLETED")
     assert "ready to start" in slurm.output(job)
@@ -158,7 +158,7 @@ def test_check_runs_through_the_script_and_under_a_bare_srun(slurm, tiny, tmp_pa
 
 def test_a_job_that_saves_within_its_grace_time_comes_back(slurm, tiny, tmp_path):
     gate = Gate(tmp_path / "gate", 5)
-    job = slurm.submit("--partition=graceful", "digits_small", *tiny, f"run.dir={tmp_path}", env=gate.environment)
+    job = slurm.submit("--partition=graceful", "digits_small", *tiny, f"run.dir={tmp_path}/run", env=gate.environment)
     slurm.wait_for(job, lambda: gate.reached(5))
     slurm.run(*PREEMPT)
     slurm.wait_for(job, lambda: slurm.show(job).get("PreemptTime", "None") != "None")
