@@ -21,7 +21,7 @@ from benchmarks.speed.stopwatch import WARM_UP_WINDOWS, Stopwatch, Timing
 from harness.pillow_loader import pillow_batches
 from harness.plain_step import PlainStep, Style
 from ltc_scale.backbones.build import build_backbone
-from ltc_scale.backbones.small_maps import speed_up_small_maps
+from ltc_scale.backbones.cpu_convolutions import speed_up_convolutions
 from ltc_scale.backbones.stages import fix_first_stages
 from ltc_scale.config.schema import Config, Resolved
 from ltc_scale.data.source import ImageSource
@@ -108,7 +108,7 @@ class Contest:
         used = self._memory_gauge()
         network = build_backbone(self.config.model.backbone, images.shape[-1]).network
         fix_first_stages(self.config.model.backbone, network, self.config.train.fixed_stages)
-        speed_up_small_maps(network)
+        speed_up_convolutions(network)
         network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         optimizer = torch.optim.AdamW(network.parameters(), fused=True, capturable=path.captured)
         if path.compiled:

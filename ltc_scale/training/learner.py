@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ltc_scale.backbones.build import Backbone, trained_part
+from ltc_scale.backbones.cpu_convolutions import speed_up_convolutions
 from ltc_scale.backbones.domain_norm import split_batch_norm
-from ltc_scale.backbones.small_maps import speed_up_small_maps
 from ltc_scale.backbones.stages import fix_first_stages
 from ltc_scale.config.schema import Resolved
 from ltc_scale.distributed.ranks import Ranks
@@ -32,7 +32,7 @@ class Learner(nn.Module):
         network = trained_part(backbone, frozen, method.trains_on_features)
         self.layout, self.norm_shares = layout, norm_shares(config, layout)
         split_batch_norm(network, self.norm_shares, frozen=config.model.batch_norm == "frozen")
-        speed_up_small_maps(network)
+        speed_up_convolutions(network)
         self.backbone, self.precision = network, precision
         self.method = method(backbone.features, classes, layout.domains, config.method)
 

@@ -5,9 +5,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
-from ltc_scale.backbones.small_maps import SmallMapConv, speed_up_small_maps
+from ltc_scale.backbones import winograd
+from ltc_scale.backbones.cpu_convolutions import CpuConv, speed_up_convolutions
 from ltc_scale.method.products import linear
 from ltc_scale.training.fast_path.acceleration import use_compile_cache
 
@@ -22,13 +25,35 @@ def test_the_convolution_for_small_maps_equals_the_plain_one(side, stride, bias)
     torch.manual_seed(0)
     layer = nn.Conv2d(256, 256, 3, stride, 1, bias=bias).to(memory_format=torch.channels_last)
     maps = torch.randn(6, side, side, 256).bfloat16().permute(0, 3, 1, 2).requires_grad_()
-    speed_up_small_maps(layer)
-    assert type(layer) is SmallMapConv
+    speed_up_convolutions(layer)
+    assert type(layer) is CpuConv
     with torch.autocast("cpu", cache_enabled=False):
         outputs = layer(maps), nn.Conv2d.forward(layer, maps)
     assert outputs[0].is_contiguous(memory_format=torch.channels_last)
     found, expected = (with_gradients(output, [maps, *layer.parameters()]) for output in outputs)
     assert all((ours - plain).norm() < 0.01 * plain.norm() for ours, plain in zip(found, expected, strict=True))
+
+
+@given(side=st.integers(1, 30), images=st.integers(1, 3), inputs=st.integers(1, 5), outputs=st.integers(1, 5))
+def test_winograds_convolution_equals_the_plain_one(side, images, inputs, outputs):
+    torch.manual_seed(side)
+    shapes = [images, inputs, side, side], [outputs, inputs, 3, 3], [outputs]
+    tensors = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    found, expected = winograd.convolve(*tensors), F.conv2d(*tensors, padding=1)
+    pairs = zip(with_gradients(found, tensors), with_gradients(expected, tensors), strict=True)
+    assert all((ours - plain).norm() < 1e-4 * plain.norm() for ours, plain in pairs)
+
+
+@pytest.mark.parametrize(
+    ("shape", "stride", "is_used"),
+    [((32, 6, 6), 1, True), ((32, 6, 6), 2, False), ((32, 6, 5), 1, False), ((8, 6, 6), 1, False)],
+)
+def test_a_float32_layer_takes_winograds_way_only_where_it_holds_and_pays(shape, stride, is_used):
+    layer, maps = nn.Conv2d(128, 128, 3, stride, 1), torch.randn(*shape, 128).permute(0, 3, 1, 2)
+    speed_up_convolutions(layer)
+    with mock.patch.object(winograd, "convolve", wraps=winograd.convolve) as convolve:
+        torch.testing.assert_close(layer(maps), nn.Conv2d.forward(layer, maps), atol=2e-4, rtol=0)
+    assert convolve.called == is_used
 
 
 def test_large_products_equal_torchs():
@@ -44,7 +69,7 @@ def test_each_host_has_a_compile_cache_wherever_temporary_files_go_unless_the_us
 
     with mock.patch("tempfile.tempdir", str(tmp_path)), mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path)):
         own = str(tmp_path / "ltc-scale" / "compiled" / socket.gethostname())
-        for given, expected in [(default_cache_dir(), own), ("", own), ("/mine", "/mine")]:
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = given
+        for chosen, expected in [(default_cache_dir(), own), ("", own), ("/mine", "/mine")]:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = chosen
             use_compile_cache()
             assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == expected
