@@ -86,7 +86,9 @@ class FeatureSource:
     def whole(self, images: ImageSet) -> Iterator[Tensor]:
         for known, features in self.stored:
             if (rows := known.rows_of(images)) is not None:
-                return (
-                    features.values[part].float() for part in torch.from_numpy(rows).split(SCORING_BATCH) if len(part)
-                )
+                return in_batches(features, rows)
         raise LookupError("These images did not pass through the backbone.")
+
+
+def in_batches(features: Features, rows: np.ndarray) -> Iterator[Tensor]:
+    return (features.values[part].float() for part in torch.from_numpy(rows).split(SCORING_BATCH) if len(part))

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from ltc_scale.method.batch import Batch, Features, View
 from ltc_scale.method.settings import CommonSettings
 
+MOST_REMEMBERED = 2**15
+"""Target images that a model may keep."""
 Updates = Sequence[tuple[Tensor, Tensor]]
 """Buffers, each with its next value."""
 
@@ -79,7 +81,10 @@ class Method(nn.Module):
         """On frozen features, before the first step: all that the run trains on, with the target last."""
 
     def adapt(self, domains: Sequence[Features], beat: Callable[[], None]) -> dict[str, float]:
-        """On frozen features, before scoring or saving. Long work calls `beat`. Returns observations."""
+        """On frozen features, before scoring or saving. Long work calls `beat`. Returns observations.
+
+        A method that has `remembered` is also called as fine-tuning ends, with the target alone.
+        """
         return {}
 
     def remembered(self) -> tuple[Tensor, Tensor] | None:

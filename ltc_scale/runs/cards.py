@@ -12,7 +12,7 @@ from ltc_scale.storage import Document, file_sha256
 from ltc_scale.text import some
 
 FIRST_RELEASE = "0.1.0"
-CHANGED_DEFAULTS = ("method.follow_shares",)
+CHANGED_DEFAULTS = ("method.follow_shares", "method.target_graph")
 """Since the first release. A run that it began keeps the values that it recorded."""
 OF_THE_TASK = (
     "the data's",
@@ -64,7 +64,7 @@ class Result(Document):
     """Of ltc-scale, as it finished the run."""
     finetuned: bool = True
     agreement: float | None = None
-    """On a frozen backbone, the share of target images for which the graph keeps the classifier's answer."""
+    """The share of target images for which their graph keeps the classifier's answer."""
     target_shares: dict[str, float] = {}  # noqa: RUF012
     """An estimate: the share of the target's images that the model gives to each class."""
     target_labels_used: int = 0
@@ -104,7 +104,7 @@ class RunCard(Document):
             content["config"]["train"]["finetune"] = True
             content["config"]["data"]["source_images"] = None
             content["config"]["train"]["teaching"] = 0
-            content["config"]["method"]["follow_shares"] = False
+            content["config"]["method"] |= {"follow_shares": False, "target_graph": False}
             content["automatic"] = list(KEYS)  # It did not record which.
         return content
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import safetensors.torch
 from pydantic import BaseModel, ValidationError
@@ -53,6 +53,12 @@ class ModelCard(Document):
     inherited: Learnt = Learnt()
     """From the model that its run started from."""
     weights_sha256: str = ""
+
+    @classmethod
+    def migrated(cls, content: dict[str, Any]) -> dict[str, Any]:
+        if content["format_version"] == 1:
+            content["method"]["target_graph"] = False
+        return content
 
     def learnt(self) -> Learnt:
         if self.frozen:

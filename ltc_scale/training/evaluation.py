@@ -1,25 +1,33 @@
 """Scoring a model on all ranks, after fitting its statistics to its weights."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ltc_scale.backbones.domain_norm import measuring, norm_layers, use_domain
-from ltc_scale.data.features import FeatureSource
+from ltc_scale.data.features import FeatureSource, in_batches
 from ltc_scale.data.reader import ImageSet
-from ltc_scale.data.source import Source
+from ltc_scale.data.source import ImageSource, Source
 from ltc_scale.distributed.ranks import Ranks
 from ltc_scale.inference.scoring import Confusion, Tally, tally
 from ltc_scale.method.batch import Features
+from ltc_scale.method.interface import MOST_REMEMBERED
 from ltc_scale.metrics.recorder import Scores
+from ltc_scale.training.feature_pass import features_of_all_ranks
 from ltc_scale.training.learner import Learner
 
 REFRESH_IMAGES_PER_CLASS = 20
 MIN_REFRESH_IMAGES = 400
+
+
+class Studied(NamedTuple):
+    images: ImageSet
+    features: Features
 
 
 @dataclass(frozen=True)
@@ -34,12 +42,13 @@ class Evaluator:
     def __call__(self, model: Learner, steps_done: int, limit: int | None) -> Scores:
         """Score the first `limit` images of each domain, which are a fair sample, or all of them."""
         self.refresh(model, steps_done, limit)
-        observations = self._adapt(model, limit)
         # On a CPU, float32 costs little here, and gives the answers that `predict` will give.
         precision = model.precision
         model.precision = precision if self.ranks.on_gpu else "float32"
+        studied = self._studied(model, limit)
+        observations = self._adapt(model, studied, limit)
         tallies = {
-            domain: self._tally(model, number, images.select(slice(limit)))
+            domain: self._tally(model, number, images.select(slice(limit)), studied)
             for number, (domain, images) in enumerate(self.scoring.items())
         }
         model.precision = precision
@@ -73,20 +82,39 @@ class Evaluator:
                 tensor.copy_(mean.view_as(tensor))
         model.method.refresh(batches)
 
-    def _adapt(self, model: Learner, limit: int | None) -> dict[str, float]:
-        if not isinstance(self.source, FeatureSource):
+    def _studied(self, model: Learner, limit: int | None) -> Studied | None:
+        """At the end of fine-tuning, if the method keeps target images: those, through the final backbone."""
+        if limit is not None or not isinstance(self.source, ImageSource) or not (kept := model.method.remembered()):
+            return None
+        use_domain(model.backbone, -1)
+        images, ranks = self.source.domains[-1].select(slice(MOST_REMEMBERED)), self.ranks
+        own = images.select(slice(ranks.rank, None, ranks.world))
+        rows: list[Tensor] = []
+        for pixels in self.source.whole(own):
+            rows += model.features(pixels).half()
+            self.beat()
+        return Studied(images, features_of_all_ranks(images, own.digests(), rows, kept[1].shape[1], ranks))
+
+    def _adapt(self, model: Learner, studied: Studied | None, limit: int | None) -> dict[str, float]:
+        if isinstance(self.source, FeatureSource):
+            *sources, target = self.source.domains
+            domains = [*sources, Features(*(tensor[:limit] for tensor in target))]
+        elif studied:
+            domains = [studied.features]
+        else:
             return {}
-        *sources, target = self.source.domains
-        observations = model.method.adapt([*sources, Features(*(tensor[:limit] for tensor in target))], self.beat)
+        observations = model.method.adapt(domains, self.beat)
         # Every rank has worked it out, but a GPU's sums differ in their last bits.
         self.ranks.copy_from_first(model.method.buffers())
         return self.ranks.gather(observations)[0]
 
-    def _tally(self, model: Learner, domain: int, images: ImageSet) -> Tally:
+    def _tally(self, model: Learner, domain: int, images: ImageSet, studied: Studied | None) -> Tally:
         """Ranks take disjoint stretches, so each image counts once and nothing is padded."""
         use_domain(model.backbone, domain)
         own = images.select(np.array_split(np.arange(len(images)), self.ranks.world)[self.ranks.rank])
-        features = map(model.features, self.source.whole(own))
+        features: Iterable[Tensor] = map(model.features, self.source.whole(own))
+        if studied and (rows := studied.images.rows_of(own)) is not None:
+            features = in_batches(studied.features, rows)
         first, *others = self.ranks.gather(
             tally(model.method.predictor(domain), features, own.labels.tolist(), lambda _: self.beat())
         )

@@ -69,7 +69,10 @@ class FeaturePass:
             ranks.together(lambda: [self._add_new(*pair, found, bar.update) for pair in zip(own, digests, strict=True)])
         if signals := set(ranks.gather(self.stop_signal())) - {0}:
             raise Stopped(signals, "in the pass through the backbone")
-        return [self._of_all_ranks(images, part, found) for images, part in zip(sets, digests, strict=True)]
+        return [
+            features_of_all_ranks(images, part, [found[digest] for digest in part], self.width, ranks)
+            for images, part in zip(sets, digests, strict=True)
+        ]
 
     @torch.no_grad()
     def _add_new(self, images: ImageSet, digests: list[bytes], found: dict[bytes, Tensor], advance: Callable) -> None:
@@ -102,11 +105,15 @@ class FeaturePass:
                 "another folder as data.features."
             ) from None
 
-    def _of_all_ranks(self, images: ImageSet, digests: list[bytes], found: dict[bytes, Tensor]) -> Features:
-        device, own = self.ranks.device, slice(self.ranks.rank, None, self.ranks.world)
-        values = torch.zeros(len(images), self.width, dtype=torch.half, device=device)
-        all_digests = torch.zeros(len(images), 16, dtype=torch.uint8, device=device)
-        if digests:
-            values[own], all_digests[own] = torch.stack([found[each] for each in digests]), digest_rows(digests)
-        labels = torch.from_numpy(images.labels.astype(np.int64)).to(device)
-        return Features(self.ranks.sum(values), labels, self.ranks.sum(all_digests))
+
+def features_of_all_ranks(
+    images: ImageSet, digests: list[bytes], rows: Sequence[Tensor], width: int, ranks: Ranks
+) -> Features:
+    """Each rank brings those of every `world`th image, from its own number on."""
+    device, own = ranks.device, slice(ranks.rank, None, ranks.world)
+    values = torch.zeros(len(images), width, dtype=torch.half, device=device)
+    all_digests = torch.zeros(len(images), 16, dtype=torch.uint8, device=device)
+    if digests:
+        values[own], all_digests[own] = torch.stack(list(rows)), digest_rows(digests)
+    labels = torch.from_numpy(images.labels.astype(np.int64)).to(device)
+    return Features(ranks.sum(values), labels, ranks.sum(all_digests))

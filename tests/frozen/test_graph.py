@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ltc_scale.method.batch import Batch, Features, Layout
-from ltc_scale.method.ltc import target_graph
+from ltc_scale.method.interface import write
+from ltc_scale.method.ltc import spreading
 from ltc_scale.method.ltc.frozen import FrozenLtC
+from ltc_scale.method.ltc.method import LtC
 from ltc_scale.method.ltc.settings import MethodSettings
 
 CLASSES, WIDTH = 8, 48
@@ -53,9 +55,9 @@ def shifted():
 def test_blocks_find_the_neighbours_that_the_whole_matrix_does(images, block):
     points = F.normalize(torch.randn(images, 5, generator=torch.Generator().manual_seed(images)), dim=1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(target_graph, "BLOCK_ELEMENTS", block)
-        found = target_graph.nearest_images(points, beat)
-    expected = (points @ points.T).fill_diagonal_(-2).topk(min(target_graph.NEIGHBOURS, images - 1))
+        patch.setattr(spreading, "BLOCK_ELEMENTS", block)
+        found = spreading.nearest_images(points, beat)
+    expected = (points @ points.T).fill_diagonal_(-2).topk(min(spreading.NEIGHBOURS, images - 1))
     assert torch.equal(found.ends, expected.indices)
 
 
@@ -68,6 +70,27 @@ def test_the_graph_beats_the_classifier_whichever_classes_the_target_has(shifted
         accuracy(method.unadapted(), target), accuracy(adapted(source, target, graph=False).predictor(), target)
     )
     assert min(accuracy(method.predictor(), images) for images in (target, new)) > alone + 0.03
+
+
+@pytest.mark.parametrize("present", [CLASSES, 2])
+def test_the_graph_corrects_a_fine_tuned_head_for_the_target_alone(shifted, present):
+    source, means = shifted
+    target, new = (drawn(means, torch.arange(400) % present) for _ in range(2))
+    hidden = target._replace(labels=torch.full_like(target.labels, -1))
+    method = LtC(WIDTH, CLASSES, 2, MethodSettings(self_training_weight=0))
+    batch = Batch(
+        torch.cat([source.values, target.values]).float(), torch.cat([source.labels, hidden.labels]), Layout(2, 400)
+    )
+    optimizer = torch.optim.Adam(method.parameters(), 3e-3)
+    for _ in range(30):
+        optimizer.zero_grad()
+        sum((outcome := method(batch, torch.zeros(()))).losses.values()).backward()
+        optimizer.step()
+        write(outcome.updates)
+    head = method.requires_grad_(False).predictor()
+    method.adapt([hidden], beat)
+    assert all(accuracy(method.predictor(), images) > accuracy(head, images) + 0.03 for images in (target, new))
+    assert torch.equal(method.predictor(0)(source.values.float())[0], head(source.values.float())[0])
 
 
 def test_an_answer_does_not_depend_on_its_batch(shifted):

@@ -14,7 +14,9 @@ from types import SimpleNamespace
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 import ltc_scale
 from ltc_scale.config.automatic import resolve
@@ -107,6 +109,16 @@ def print_what_is_adapted_to(rank):
 
 def test_adapting_reads_neither_the_test_split_nor_a_label(train):
     assert "adapting to 38 images with labels {-1}" in train(prepare=print_what_is_adapted_to)
+
+
+def test_fine_tuning_ends_with_a_graph_of_the_train_split_that_changes_no_weight(
+    run_command, tiny, finished_run, shards, tmp_path
+):
+    run_command("train", *tiny, "method.target_graph=false", f"run.dir={tmp_path}")
+    plain, closed = (load_file(run / "model/weights.safetensors") for run in (tmp_path, finished_run))
+    assert all(torch.equal(tensor, closed[name]) for name, tensor in plain.items())
+    remembered = [list(ltc_scale.load_model(run).remembered) for run in (tmp_path, finished_run)]
+    assert remembered == [[], open_split(shards, Manifest.load(shards), "red", "train").digests()]
 
 
 def test_every_interface_gives_the_same_answers(command, predict, frozen_run, shards, photos, tmp_path):

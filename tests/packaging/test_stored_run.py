@@ -56,6 +56,7 @@ def test_a_run_of_the_first_release_keeps_its_recipe_where_the_defaults_have_cha
     config = RunCard.load(run).fill_in(load_config(None))
     assert (config.train.finetune, config.model.backbone) == (True, "digits_small")
     assert (config.train.teaching, config.method.follow_shares, config.data.source_images) == (0, False, None)
+    assert not config.method.target_graph
 
 
 def test_the_stored_run_folder_is_read_whole(run, tmp_path):

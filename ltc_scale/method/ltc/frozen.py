@@ -4,7 +4,6 @@ docs/method.md gives the steps and their reasons.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -14,63 +13,33 @@ from ltc_scale.method.batch import Batch, Features, View
 from ltc_scale.method.collective import own_rank, sum_over_ranks, world_size
 from ltc_scale.method.interface import Method, Outcome, Predictor
 from ltc_scale.method.ltc.graph import KnowledgeGraph, class_sums
-from ltc_scale.method.ltc.memory import SAME_IMAGE, TargetMemory
 from ltc_scale.method.ltc.pseudo_labels import SHARE_FLOOR
 from ltc_scale.method.ltc.settings import MethodSettings
-from ltc_scale.method.ltc.target_graph import (
-    NEIGHBOURS,
-    edge_weights,
-    nearest_images,
-    spread,
-    symmetric_adjacency,
-    whitening,
-)
+from ltc_scale.method.ltc.target_graph import FLOOR, TargetGraph, rough_spreading
 from ltc_scale.method.products import linear
 
 LOGIT_SCALE, WEIGHT_PENALTY = 64, 5e-6
 SHIFT_ROUNDS, SHIFT_CAUTION = 3, 0.3
-FIRST_TRUST, LATER_TRUST = 0.9, 0.5
-"""In an image's neighbours: when the classifier's answers spread, and when those of the prototypes do."""
-SETTLING_ROUNDS, SHARPNESS = 8, 20
-ANCHOR_IMAGES, ANCHOR_SHARE = 1, 0.07
-"""In a target prototype, the sources' counts as so many images, plus this share of an average class's."""
-LABEL_WEIGHT = 0.75
-"""A label that the user gave counts as this share of the images that it stands for."""
 MOST_TARGET_IMAGES = 2**18
-FLOOR = 1e-9
 
 
-class FrozenHead(nn.Module):
+class FrozenHead(TargetGraph):
     centres: Tensor
     """[D, d]: where each domain's features of unit length would have their mean, were its classes even."""
-    whitening: Tensor
-    target_prototypes: Tensor
-    """[K, d], whitened and of unit length."""
-    temperature: Tensor
 
     def __init__(self, features: int, classes: int, domains: int, settings: MethodSettings) -> None:
-        super().__init__()
+        super().__init__(features)
         self.linear = nn.Linear(features, classes)
         nn.init.zeros_(self.linear.weight), nn.init.zeros_(self.linear.bias)
         self.register_buffer("centres", torch.zeros(domains, features))
-        self.register_buffer("temperature", torch.ones(()))
         if settings.graph:
-            self.graph, self.memory = KnowledgeGraph(features, classes, domains, settings), TargetMemory(features)
-            self.register_buffer("whitening", torch.eye(features))
-            self.register_buffer("target_prototypes", torch.zeros(classes, features))
+            self.graph = KnowledgeGraph(features, classes, domains, settings)
 
     def centred(self, features: Tensor, domains: Tensor | int) -> Tensor:
         return F.normalize(features.float(), dim=1) - self.centres[domains]
 
     def forward(self, centred: Tensor) -> Tensor:
         return LOGIT_SCALE * linear(F.normalize(centred, dim=1), self.linear.weight, self.linear.bias)
-
-    def whitened(self, centred: Tensor) -> Tensor:
-        return F.normalize(linear(centred, self.whitening), dim=1)
-
-    def with_prototypes(self, points: Tensor, chances: Tensor) -> Tensor:
-        """Logits [B, K] from an image's edges to the target's prototypes, and from what is believed of it so far."""
-        return SHARPNESS * linear(points, self.target_prototypes) + (chances + FLOOR).log()
 
 
 class FrozenLtC(Method):
@@ -122,22 +91,10 @@ class FrozenLtC(Method):
         # Labels that mend whole groups would pass for a poor fit, and lower the confidence as the accuracy rises.
         unlabelled = [*domains[:-1], target._replace(labels=torch.full_like(target.labels, -1))]
         without_labels = self.adapt(unlabelled, beat) if (target.labels >= 0).any() else {}
-        first_graph = symmetric_adjacency(nearest_images(F.normalize(units - units.mean(0), dim=1), beat))
-        given = partial(_with_given_labels, target.labels)
-        rough = self._find_target_centre(units, lambda chances: spread(first_graph, given(chances), FIRST_TRUST))
+        rough = self._find_target_centre(units, rough_spreading(target, beat))
         centred = units - head.centres[-1]
-        head.whitening.copy_(whitening(F.normalize(centred, dim=1), rough))
-        points, own = head.whitened(centred), head(centred).softmax(1)
-        edges = nearest_images(points, beat)
-        graph = symmetric_adjacency(edges)
-        chances = self._settle(points, lambda chances, trust: spread(graph, given(chances), trust), own, beat)
-        chances = F.normalize(given(chances), p=1, dim=1)
-
-        answers = chances.argmax(1)
-        agreement = without_labels.get("agreement", float((answers == own.argmax(1)).float().mean()))
-        among_neighbours = (answers[edges.ends] == answers[:, None]).float().mean().nan_to_num(1)
-        head.temperature.copy_(_temperature((chances + FLOOR).log(), (agreement + among_neighbours) / 2))
-        head.memory.keep(target, (chances + FLOOR).log())
+        own, known = head(centred).softmax(1), without_labels.get("agreement")
+        answers, agreement = head.settle(target, head.centres[-1], own, rough, self.class_means, beat, known)
         self._fill_graph(domains, centred, answers)
         return {"agreement": agreement}
 
@@ -145,24 +102,8 @@ class FrozenLtC(Method):
         head, domain = self.head, domain % self.domains
         if domain < self.domains - 1 or not self.settings.graph:
             return lambda features: (head(head.centred(features, domain)), {})
-        memory = head.memory
-        units, points = (
-            F.normalize(memory.features.float(), dim=1),
-            head.whitened(head.centred(memory.features, domain)),
-        )
-
-        def predict(features: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-            centred = head.centred(features, domain)
-            cosines, ends = linear(point := head.whitened(centred), points).topk(min(NEIGHBOURS, len(points)))
-            weights = F.normalize(edge_weights(cosines), p=1, dim=1, eps=1e-30)
-            answers = memory.answers(ends, self.classes)
-            heard = (weights[:, :, None] * answers).sum(1)
-            logits = head.with_prototypes(point, head(centred).softmax(1).lerp(heard, LATER_TRUST))
-            # An image that was adapted to keeps the answer that the whole graph gave it.
-            is_known = (F.normalize(features.float(), dim=1) * units[ends[:, 0]]).sum(1, keepdim=True) > SAME_IMAGE
-            return torch.where(is_known, (answers[:, 0] + FLOOR).log(), logits) / head.temperature, {}
-
-        return predict
+        listen = head.listener(head.centres[-1])
+        return lambda features: (listen(features, head(head.centred(features, domain)).softmax(1)), {})
 
     def unadapted(self) -> Predictor:
         centre = self.head.centres[:-1].mean(0)
@@ -206,19 +147,6 @@ class FrozenLtC(Method):
         head.centres[-1] = source_centre + style
         return smooth(head(units - head.centres[-1]).softmax(1))
 
-    def _settle(
-        self, points: Tensor, smooth: Callable[[Tensor, float], Tensor], own: Tensor, beat: Callable[[], None]
-    ) -> Tensor:
-        """The target's prototypes (equation 2) and its images' answers [N, K], in turn."""
-        chances = believed = smooth(own, FIRST_TRUST)
-        # Unless it grew with the target, the prototype of an absent class would drift into another's images.
-        anchors = (ANCHOR_IMAGES + ANCHOR_SHARE * len(points) / self.classes) * self.head.whitened(self.class_means)
-        for _ in range(SETTLING_ROUNDS):
-            self.head.target_prototypes.copy_(F.normalize(chances.T @ points + anchors, dim=1))
-            chances = smooth(self.head.with_prototypes(points, believed).softmax(1), LATER_TRUST)
-            beat()
-        return chances
-
     def _fill_graph(self, domains: Sequence[Features], centred: Tensor, answers: Tensor) -> None:
         """Equations 5 and 6 on the prototypes of all domains, for the report and for comparing ranks."""
         sums, counts = self._source_sums(domains)
@@ -227,20 +155,3 @@ class FrozenLtC(Method):
         distances = (F.normalize(centred, dim=1) - F.normalize(own_sums, dim=1)[answers]).square().sum()
         scatter = torch.stack([distances, own_counts.sum()])
         self.head.graph.replace(torch.cat([sums, own_sums]), torch.cat([counts.flatten(), own_counts]), scatter)
-
-
-def _with_given_labels(labels: Tensor, chances: Tensor) -> Tensor:
-    """Rows of labelled images hold their label, and sum to more than 1."""
-    if not len(rows := (labels >= 0).nonzero()[:, 0]):
-        return chances
-    weight = max(1.0, LABEL_WEIGHT * len(labels) / max(len(rows), chances.shape[1]))
-    return chances.index_copy(0, rows, weight * F.one_hot(labels[rows], chances.shape[1]).to(chances))
-
-
-def _temperature(logits: Tensor, accuracy: Tensor) -> Tensor:
-    """The one, from 1 up, at which the mean confidence is the accuracy that is expected."""
-    low, high = logits.new_ones(()), logits.new_full((), 16)
-    for _ in range(12):
-        middle = (low * high).sqrt()
-        low, high = (middle, high) if (logits / middle).softmax(1).amax(1).mean() > accuracy else (low, middle)
-    return low

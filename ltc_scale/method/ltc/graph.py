@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ltc_scale.method.interface import Updates, write
@@ -52,6 +53,14 @@ class KnowledgeGraph(nn.Module):
     def adjacency(self) -> Tensor:
         """A of equation 6, [N, N]."""
         return Edges(self.edge_weights, self.edge_ends).dense(self.nodes)
+
+    def source_means(self) -> tuple[Tensor, Tensor]:
+        """Of the sources' prototypes at unit length: their centre [d], and each class's mean less that [K, d]."""
+        units = F.normalize(self.prototypes, dim=1).view(self.domains, self.classes, -1)[:-1]
+        counts = self.seen.view(self.domains, self.classes, 1)[:-1].sum(0)
+        means = units.sum(0) / counts.clamp(min=1)
+        centre = centre_of(means, counts > 0)
+        return centre, (means - centre) * (counts > 0)
 
     def points(self, features: Tensor, centre: Tensor) -> Tensor:
         """Features [B, d] in the space where the kernel measures plain squared distance."""

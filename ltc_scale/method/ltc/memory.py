@@ -1,11 +1,14 @@
 """What a model keeps of the target, for a new image to listen to."""
 
+from collections.abc import Sequence
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
 from ltc_scale.method.batch import Features
+from ltc_scale.method.interface import MOST_REMEMBERED
 
-MOST_IMAGES = 2**15
 KEPT_CLASSES = 8
 SAME_IMAGE = 0.98
 """The cosine above which two features show one image: another decoder, size or precision moves them less."""
@@ -26,12 +29,12 @@ class TargetMemory(nn.Module):
         self.register_buffer("digests", torch.zeros(0, 16, dtype=torch.uint8))
         self.register_buffer("classes", torch.zeros(0, 0, dtype=torch.long))
         self.register_buffer("log_chances", torch.zeros(0, 0))
-        self.register_load_state_dict_pre_hook(_take_stored_sizes)
+        self.register_load_state_dict_pre_hook(partial(take_stored_sizes, tuple(dict(self.named_buffers()))))
 
     def keep(self, target: Features, log_chances: Tensor) -> None:
         """Shards are shuffled, so the first images are a fair sample."""
-        self.features, self.digests = (tensor[:MOST_IMAGES].clone() for tensor in (target.values, target.digests))
-        self.log_chances, self.classes = log_chances[:MOST_IMAGES].topk(min(KEPT_CLASSES, log_chances.shape[1]))
+        self.features, self.digests = (tensor[:MOST_REMEMBERED].clone() for tensor in (target.values, target.digests))
+        self.log_chances, self.classes = log_chances[:MOST_REMEMBERED].topk(min(KEPT_CLASSES, log_chances.shape[1]))
 
     def answers(self, rows: Tensor, classes: int) -> Tensor:
         """[..., K] for rows [...]. The classes that were not kept share what is left."""
@@ -40,6 +43,9 @@ class TargetMemory(nn.Module):
         return (rest + kept.new_zeros(classes)).scatter(-1, self.classes[rows], kept)
 
 
-def _take_stored_sizes(memory: nn.Module, stored: dict[str, Tensor], prefix: str, *_: object) -> None:
-    for name, buffer in memory.named_buffers():
-        setattr(memory, name, buffer.new_empty(stored.get(prefix + name, buffer).shape))
+def take_stored_sizes(
+    names: Sequence[str], module: nn.Module, stored: dict[str, Tensor], prefix: str, *_: object
+) -> None:
+    for name in names:
+        buffer = module.get_buffer(name)
+        setattr(module, name, buffer.new_empty(stored.get(prefix + name, buffer).shape))

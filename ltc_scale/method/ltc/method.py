@@ -1,13 +1,13 @@
 """Equation 18, with self-training: the losses of one step."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ltc_scale.method.batch import Batch, View
+from ltc_scale.method.batch import Batch, Features, View
 from ltc_scale.method.collective import sum_over_ranks, world_size
 from ltc_scale.method.interface import Method, Outcome, Predictor
 from ltc_scale.method.ltc.frozen import FrozenLtC
@@ -15,11 +15,15 @@ from ltc_scale.method.ltc.head import Answer, BatchStatistics, Knowledge, LtCHea
 from ltc_scale.method.ltc.losses import edge_loss
 from ltc_scale.method.ltc.pseudo_labels import PseudoLabeller, PseudoLabels
 from ltc_scale.method.ltc.settings import MethodSettings
+from ltc_scale.method.ltc.target_graph import TargetGraph, rough_spreading
 from ltc_scale.method.scores import entropy
 
 WAIT_FOR_SHARES = 0.4
 """Over the number of classes, the share of the run before self-training starts. It would make a false split of one
 large class come true, and the fewer the classes, the likelier that is."""
+SOFTENING = 3
+"""Self-training leaves the head sure of its mistakes too, so its logits are divided by this before they spread."""
+ANSWERED_TOGETHER = 512
 
 
 class Reading(NamedTuple):
@@ -46,9 +50,12 @@ class LtC(Method):
 
     def build_head(self, features: int) -> nn.Module:
         """Without the graph, the same two layers classify each image alone."""
-        if self.settings.graph:
-            return LtCHead(features, self.classes, self.domains, self.settings)
-        return super().build_head(features)
+        if not self.settings.graph:
+            return super().build_head(features)
+        head = LtCHead(features, self.classes, self.domains, self.settings)
+        if self.settings.target_graph:
+            head.target_graph = TargetGraph(features)
+        return head
 
     def forward(self, batch: Batch, progress: Tensor) -> Outcome:
         settings, ramp, features, layout = self.settings, self.ramp(progress), batch.inputs, batch.layout
@@ -97,14 +104,31 @@ class LtC(Method):
             sums, counts, _, spread = sum_over_ranks(*totals)
             self.head.graph.replace(sums, counts, spread)
 
+    @torch.no_grad()
+    def adapt(self, domains: Sequence[Features], beat: Callable[[], None]) -> dict[str, float]:
+        head, target = self.head, domains[-1]
+        assert isinstance(head, LtCHead) and head.target_graph is not None
+        knowledge, (centre, class_means) = head.knowledge(), head.graph.source_means()
+        logits = torch.cat([head(part.float(), knowledge) for part in target.values.split(ANSWERED_TOGETHER)])
+        own = (logits / SOFTENING).softmax(1)
+        rough = rough_spreading(target, beat)(own)
+        return {"agreement": head.target_graph.settle(target, centre, own, rough, class_means, beat)[1]}
+
+    def remembered(self) -> tuple[Tensor, Tensor] | None:
+        graph = self.head.target_graph if isinstance(self.head, LtCHead) else None
+        return None if graph is None else (graph.memory.digests, graph.memory.features)
+
     def predictor(self, domain: int = -1) -> Predictor:
         if not isinstance(head := self.head, LtCHead):
             return super().predictor()
-        knowledge = head.knowledge()
+        knowledge, graph, listen = head.knowledge(), head.target_graph, None
+        if graph is not None and len(graph.memory.digests) and domain % self.domains == self.domains - 1:
+            listen = graph.listener(head.graph.source_means()[0])
 
         def predict(features: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
             answer = head.answer(features, knowledge)
-            return answer.logits, {"neighbour_weight": neighbour_weight(answer.edges)}
+            logits = listen(features, (answer.logits / SOFTENING).softmax(1)) if listen else answer.logits
+            return logits, {"neighbour_weight": neighbour_weight(answer.edges)}
 
         return predict
 

@@ -10,6 +10,8 @@ from ltc_scale.method.settings import CommonSettings, Share
 class MethodSettings(CommonSettings):
     graph: bool = True
     """`false` removes the graph and its losses, for comparison."""
+    target_graph: bool = True
+    """Whether fine-tuning ends as the frozen stage does: the target's images join the graph, and correct each other."""
     distance: Literal["cosine", "mean_square"] = "cosine"
     """In the kernel: between centred features of unit length, or the mean squared difference of raw features."""
     sigma: Literal["auto"] | PositiveFloat = "auto"
