@@ -1,7 +1,8 @@
 """`evaluate` and `predict` beside a DataLoader loop, and growth at ten times the images: python -m benchmarks.inference
 
-The model has random weights and DomainNet's graph; the images are stand-ins for DomainNet's. Contenders take turns in
-one process, on the same files, after a warm-up. Loading the model and importing are outside the first table's clock.
+The model has random weights and DomainNet's prototypes, and like the loop it keeps no target images. The images are
+stand-ins for DomainNet's. Contenders take turns in one process, on the same files, after a warm-up.
+Loading the model and importing are outside the first table's clock.
 """
 
 import argparse
@@ -37,6 +38,7 @@ from ltc_scale.inference.evaluation import confusion_on
 from ltc_scale.inference.model import Model, load_model
 from ltc_scale.inference.prediction import write_predictions
 from ltc_scale.method.ltc.head import LtCHead
+from ltc_scale.method.ltc.settings import MethodSettings
 from ltc_scale.runs.cards import Result, RunCard
 from ltc_scale.runs.folder import RunFolder
 from ltc_scale.runs.history import HistorySink, Record
@@ -76,7 +78,8 @@ def plain_loop(backbone: nn.Module, head: LtCHead, pictures: Pictures, device: t
 
 def stand_in_run(folder: Path, shards: Path, backbone: str, side: int, steps: int) -> Path:
     """A run's folder with random weights, a prototype for every node, and a history of `steps` lines."""
-    config, manifest, built = Config(), Manifest.load(shards), build_backbone(backbone, side)
+    config = Config(method=MethodSettings(target_graph=False))
+    manifest, built = Manifest.load(shards), build_backbone(backbone, side)
     domains, classes = manifest.domains, len(manifest.classes)
     config.data.shards, config.data.sources, config.data.target = shards, domains[:-1], domains[-1]
     shares, nodes = [1] * len(domains), torch.arange(len(domains) * classes)

@@ -84,16 +84,19 @@ class Evaluator:
 
     def _studied(self, model: Learner, limit: int | None) -> Studied | None:
         """At the end of fine-tuning, if the method keeps target images: those, through the final backbone."""
-        if limit is not None or not isinstance(self.source, ImageSource) or not (kept := model.method.remembered()):
+        source, kept = self.source, model.method.remembered()
+        if limit is not None or not (kept and isinstance(source, ImageSource) and source.layout.target_views):
             return None
         use_domain(model.backbone, -1)
-        images, ranks = self.source.domains[-1].select(slice(MOST_REMEMBERED)), self.ranks
+        images, ranks = source.domains[-1].select(slice(MOST_REMEMBERED)), self.ranks
         own = images.select(slice(ranks.rank, None, ranks.world))
         rows: list[Tensor] = []
-        for pixels in self.source.whole(own):
+        for pixels in source.whole(own):
             rows += model.features(pixels).half()
             self.beat()
-        return Studied(images, features_of_all_ranks(images, own.digests(), rows, kept[1].shape[1], ranks))
+        features = features_of_all_ranks(images, own.digests(), rows, kept[1].shape[1], ranks)
+        # They are kept in float16. If that overflows, the head answers alone, and the training is not lost.
+        return Studied(images, features) if features.values.isfinite().all() else None
 
     def _adapt(self, model: Learner, studied: Studied | None, limit: int | None) -> dict[str, float]:
         if isinstance(self.source, FeatureSource):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from ltc_scale.method.batch import Batch, Features, Layout
 from ltc_scale.method.interface import write
 from ltc_scale.method.ltc import spreading
+from ltc_scale.method.ltc.closing import ClosingGraph
 from ltc_scale.method.ltc.frozen import FrozenLtC
 from ltc_scale.method.ltc.method import LtC
 from ltc_scale.method.ltc.settings import MethodSettings
@@ -75,6 +76,7 @@ def test_the_graph_beats_the_classifier_whichever_classes_the_target_has(shifted
 @pytest.mark.parametrize("present", [CLASSES, 2])
 def test_the_graph_corrects_a_fine_tuned_head_for_the_target_alone(shifted, present):
     source, means = shifted
+    means = means - means.mean(0) + source.values.float().mean(0)  # Statistics per domain take the style away.
     target, new = (drawn(means, torch.arange(400) % present) for _ in range(2))
     hidden = target._replace(labels=torch.full_like(target.labels, -1))
     method = LtC(WIDTH, CLASSES, 2, MethodSettings(self_training_weight=0))
@@ -91,6 +93,15 @@ def test_the_graph_corrects_a_fine_tuned_head_for_the_target_alone(shifted, pres
     method.adapt([hidden], beat)
     assert all(accuracy(method.predictor(), images) > accuracy(head, images) + 0.03 for images in (target, new))
     assert torch.equal(method.predictor(0)(source.values.float())[0], head(source.values.float())[0])
+
+
+@given(lead=st.floats(0, 12))
+def test_softening_keeps_the_class_shares_of_the_head(lead):
+    torch.manual_seed(0)
+    means, graph = torch.randn(CLASSES, WIDTH), ClosingGraph(WIDTH, CLASSES)
+    logits = 3 * torch.randn(60, CLASSES) + lead * torch.eye(CLASSES)[0]
+    graph.close(drawn(means, logits.argmax(1))._replace(labels=torch.full([60], -1)), logits, 0, means, beat)
+    torch.testing.assert_close(graph.softened(logits).mean(0), logits.softmax(1).mean(0), atol=1e-3, rtol=0)
 
 
 def test_an_answer_does_not_depend_on_its_batch(shifted):

@@ -29,7 +29,7 @@ from ltc_scale.data.task import open_task
 from ltc_scale.method.ltc.frozen import FrozenLtC
 from ltc_scale.runs.cards import Result, RunCard
 from ltc_scale.runs.folder import RunFolder
-from ltc_scale.training import feature_pass, finish, stages
+from ltc_scale.training import evaluation, feature_pass, finish, stages
 from tests.conftest import CLASSES
 from tests.faults import injected
 
@@ -119,6 +119,17 @@ def test_fine_tuning_ends_with_a_graph_of_the_train_split_that_changes_no_weight
     assert all(torch.equal(tensor, closed[name]) for name, tensor in plain.items())
     remembered = [list(ltc_scale.load_model(run).remembered) for run in (tmp_path, finished_run)]
     assert remembered == [[], open_split(shards, Manifest.load(shards), "red", "train").digests()]
+
+
+def overflowing(rank):
+    gather = evaluation.features_of_all_ranks
+    evaluation.features_of_all_ranks = lambda *given: (found := gather(*given))._replace(values=found.values / 0)
+
+
+def test_features_that_overflow_leave_the_fine_tuned_head_alone(run_command, tiny, tmp_path):
+    run_command("train", *tiny, f"run.dir={tmp_path}", prepare=overflowing)
+    model = ltc_scale.load_model(tmp_path)
+    assert not model.remembered and model.probabilities(torch.zeros(3, 32, 32)).sum() == pytest.approx(1)
 
 
 def test_every_interface_gives_the_same_answers(command, predict, frozen_run, shards, photos, tmp_path):

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from ltc_scale.method.collective import sum_over_ranks, world_size
 from ltc_scale.method.interface import Updates, write
+from ltc_scale.method.ltc.closing import ClosingGraph
 from ltc_scale.method.ltc.edges import Edges, log_kernel, query_edges, squared_distances
 from ltc_scale.method.ltc.gcn import GCN, Messages
 from ltc_scale.method.ltc.graph import KnowledgeGraph, centre_of, class_sums
 from ltc_scale.method.ltc.losses import global_relation_loss, local_relation_loss, prototype_loss
 from ltc_scale.method.ltc.settings import MethodSettings
-from ltc_scale.method.ltc.target_graph import TargetGraph
 
 
 class Knowledge(NamedTuple):
@@ -53,7 +53,7 @@ class LtCHead(nn.Module):
         self.settings = settings = settings or MethodSettings()
         self.gcn = GCN(features, classes, settings)
         self.graph = KnowledgeGraph(features, classes, domains, settings)
-        self.target_graph: TargetGraph | None = None
+        self.target_graph: ClosingGraph | None = None
         """The trainer adds it, and fills it when the weights are final."""
 
     def forward(self, features: Tensor, knowledge: Knowledge | None = None) -> Tensor:

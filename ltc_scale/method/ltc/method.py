@@ -10,19 +10,17 @@ from torch import Tensor, nn
 from ltc_scale.method.batch import Batch, Features, View
 from ltc_scale.method.collective import sum_over_ranks, world_size
 from ltc_scale.method.interface import Method, Outcome, Predictor
+from ltc_scale.method.ltc.closing import ClosingGraph
 from ltc_scale.method.ltc.frozen import FrozenLtC
 from ltc_scale.method.ltc.head import Answer, BatchStatistics, Knowledge, LtCHead, neighbour_weight
 from ltc_scale.method.ltc.losses import edge_loss
 from ltc_scale.method.ltc.pseudo_labels import PseudoLabeller, PseudoLabels
 from ltc_scale.method.ltc.settings import MethodSettings
-from ltc_scale.method.ltc.target_graph import TargetGraph, rough_spreading
 from ltc_scale.method.scores import entropy
 
 WAIT_FOR_SHARES = 0.4
 """Over the number of classes, the share of the run before self-training starts. It would make a false split of one
 large class come true, and the fewer the classes, the likelier that is."""
-SOFTENING = 3
-"""Self-training leaves the head sure of its mistakes too, so its logits are divided by this before they spread."""
 ANSWERED_TOGETHER = 512
 
 
@@ -54,7 +52,7 @@ class LtC(Method):
             return super().build_head(features)
         head = LtCHead(features, self.classes, self.domains, self.settings)
         if self.settings.target_graph:
-            head.target_graph = TargetGraph(features)
+            head.target_graph = ClosingGraph(features, self.classes)
         return head
 
     def forward(self, batch: Batch, progress: Tensor) -> Outcome:
@@ -108,11 +106,9 @@ class LtC(Method):
     def adapt(self, domains: Sequence[Features], beat: Callable[[], None]) -> dict[str, float]:
         head, target = self.head, domains[-1]
         assert isinstance(head, LtCHead) and head.target_graph is not None
-        knowledge, (centre, class_means) = head.knowledge(), head.graph.source_means()
+        knowledge = head.knowledge()
         logits = torch.cat([head(part.float(), knowledge) for part in target.values.split(ANSWERED_TOGETHER)])
-        own = (logits / SOFTENING).softmax(1)
-        rough = rough_spreading(target, beat)(own)
-        return {"agreement": head.target_graph.settle(target, centre, own, rough, class_means, beat)[1]}
+        return {"agreement": head.target_graph.close(target, logits, *head.graph.source_means(), beat)}
 
     def remembered(self) -> tuple[Tensor, Tensor] | None:
         graph = self.head.target_graph if isinstance(self.head, LtCHead) else None
@@ -127,7 +123,7 @@ class LtC(Method):
 
         def predict(features: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
             answer = head.answer(features, knowledge)
-            logits = listen(features, (answer.logits / SOFTENING).softmax(1)) if listen else answer.logits
+            logits = listen(features, graph.softened(answer.logits)) if graph and listen else answer.logits
             return logits, {"neighbour_weight": neighbour_weight(answer.edges)}
 
         return predict
