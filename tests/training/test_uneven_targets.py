@@ -57,6 +57,12 @@ def test_sources_follow_shares_that_mistakes_do_not_explain(classes, used, confi
     assert not drawn or shares[-1] / shares[0] == pytest.approx(0.03)
 
 
+def test_two_classes_are_drawn_more_unevenly_than_they_are_predicted():
+    labeller = PseudoLabeller(2, MethodSettings())
+    labeller.running[1:3] = torch.tensor([0.8, 0.2])
+    assert labeller.source_shares().tolist() == pytest.approx([8 / 9, 1 / 9], abs=0.005)
+
+
 def test_a_run_that_draws_by_the_targets_shares_resumes_exactly(run_command, tiny, tmp_path):
     generator = np.random.default_rng(0)
     labels = {"blue": [0, 1] * 30, "red": [0] * 57 + [1] * 3}

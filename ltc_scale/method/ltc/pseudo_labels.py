@@ -71,6 +71,9 @@ class PseudoLabeller(nn.Module):
         if (belief := self._unevenness(CAUTION_IN_DRAWING)) < 0.1:
             return None
         shares = belief * self.running[1 : 1 + self.classes] + (1 - belief) / self.classes
+        # Statistics per domain make predictions echo the drawn shares, a little evened. With very few classes that
+        # echo is strong enough to drift to even shares, so the estimate is sharpened.
+        shares = F.normalize(shares ** (1 + 2 / self.classes**2), p=1, dim=0)
         return shares.clamp(min=RAREST_DRAWN * shares.max())
 
     def _unevenness(self, caution: float) -> Tensor:
